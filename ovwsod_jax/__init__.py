@@ -1,0 +1,1 @@
+"""Object detectors from photographs that carry only tags or captions."""

@@ -1,0 +1,1 @@
+"""Backbones, and the loading of their pretrained weights."""

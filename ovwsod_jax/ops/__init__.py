@@ -1,0 +1,1 @@
+"""Pure array functions on one image, with fixed shapes and explicit masks."""
