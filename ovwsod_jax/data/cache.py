@@ -1,0 +1,112 @@
+"""Derived data, cached in shards under a key of everything it was made from.
+
+A folder holds one kind of data made with one set of settings. Its shards are .npz files, written
+whole or not at all, with the arrays of each entry under `<entry key>/<name>`. The manifest lists
+the settings and the keys in each shard.
+"""
+
+import contextlib
+import json
+import logging
+import zipfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from ovwsod_jax.data.records import Record
+from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import digest, replacing, write_json
+
+Entry = Mapping[str, np.ndarray]
+
+_SHARD_ENTRIES = 64
+_log = logging.getLogger(__name__)
+
+
+class Store:
+    """One entry of named arrays per record, read from disk on demand.
+
+    `settings` must name all that an entry depends on, other than what `key` reads from its
+    record: by default, the bytes of the image.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        kind: str,
+        settings: Mapping[str, Any],
+        key: Callable[[Record], Any] = lambda record: record.digest,
+    ) -> None:
+        self.kind, self.settings, self._key = kind, settings, key
+        self.digest = digest([kind, settings])
+        self.folder = root / kind / self.digest
+        self._manifest = self.folder / "manifest.json"
+        listed = {}
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            listed = json.loads(self._manifest.read_text(encoding="utf-8"))["shards"]
+        self._shards: dict[str, list[str]] = {}
+        self._index: dict[str, str] = {}
+        for path in sorted(self.folder.glob("*.npz")):
+            # Shards of a run that was killed, or is still going, are not in the manifest yet.
+            self._add(path.name, listed.get(path.name) or _keys_in(path))
+
+    def __getitem__(self, record: Record) -> dict[str, np.ndarray]:
+        key = self.key(record)
+        path = self.folder / self._index[key]
+        try:
+            with path.open("rb") as file, np.load(file) as shard:
+                names = [name for name in shard.files if name.startswith(f"{key}/")]
+                return {name.partition("/")[2]: shard[name] for name in names}
+        except (zipfile.BadZipFile, EOFError, ValueError) as error:
+            raise UserError(f"{path} is damaged; delete it and it will be made again") from error
+
+    def key(self, record: Record) -> str:
+        return digest(self._key(record))
+
+    def fill(
+        self, records: Sequence[Record], compute: Callable[[list[Record]], Iterable[Entry]]
+    ) -> "Store":
+        """Computes the entries that are missing, if any. `compute` yields them in order."""
+        keyed = {self.key(record): record for record in records}
+        missing = {key: record for key, record in keyed.items() if key not in self._index}
+        if not missing:
+            _log.info("%s: all %d images are cached", self.kind, len(keyed))
+            return self
+        entries = zip(missing, compute(list(missing.values())), strict=True)
+        done = len(keyed) - len(missing)
+        pending: dict[str, Entry] = {}
+        try:
+            for key, entry in tqdm(
+                entries, self.kind, len(keyed), initial=done, unit=" images", mininterval=1
+            ):
+                pending[key] = entry
+                if len(pending) == _SHARD_ENTRIES:
+                    self._write(pending)
+                    pending = {}
+        finally:
+            if pending:
+                self._write(pending)
+            write_json(self._manifest, {"settings": self.settings, "shards": self._shards}, None)
+        return self
+
+    def _write(self, entries: dict[str, Entry]) -> None:
+        name = f"{digest(list(entries))}.npz"
+        arrays: dict[str, Any] = {
+            f"{key}/{field}": array for key in entries for field, array in entries[key].items()
+        }
+        with replacing(self.folder / name) as temporary, temporary.open("wb") as file:
+            np.savez(file, **arrays)
+        self._add(name, list(entries))
+
+    def _add(self, shard: str, keys: list[str]) -> None:
+        self._shards[shard] = keys
+        self._index.update(dict.fromkeys(keys, shard))
+
+
+def _keys_in(path: Path) -> list[str]:
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as shard:
+        return list(dict.fromkeys(name.partition("/")[0] for name in shard.namelist()))
+    return []

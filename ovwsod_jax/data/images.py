@@ -1,0 +1,61 @@
+"""The one image decoder, for preparation, training and prediction."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import UInt8
+from PIL import ExifTags, Image, ImageOps
+
+from ovwsod_jax.errors import UserError
+
+Size = tuple[int, int]
+Pixels = UInt8[np.ndarray, "H W 3"]
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot read the image {path}: {cause}") from error
+
+
+def read_size(path: Path) -> Size:
+    """The upright (height, width), from the header alone."""
+    with _opened(path) as image:
+        # Pillow turns a TIFF upright by itself, and its size already says so.
+        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation)
+        return image.size if turned in (5, 6, 7, 8) else (image.height, image.width)
+
+
+def read_image(path: Path) -> Pixels:
+    """Upright 8-bit RGB, with anything transparent shown against white."""
+    with _opened(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I;16"):
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return np.asarray(image.convert("RGB"))
+
+
+def resize(image: Pixels, size: Size) -> Pixels:
+    return np.asarray(Image.fromarray(image).resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def scaled_size(size: Size, short_side: int, long_side: int, multiple: int = 1) -> Size:
+    """`size` scaled to `short_side`, or less if it would pass `long_side`, and rounded."""
+    scale = short_side / min(size)
+    height, width = (short_side if side == min(size) else side * scale for side in size)
+    if max(height, width) > long_side:
+        scale = long_side / max(height, width)
+        height, width = height * scale, width * scale
+    rows, columns = (max(int(side / multiple + 0.5), 1) * multiple for side in (height, width))
+    return rows, columns

@@ -1,0 +1,33 @@
+"""Which images are in batch i: a pure function of the seed and i."""
+
+from collections.abc import Sequence
+
+import grain
+
+from ovwsod_jax.data.records import Record
+
+
+class Order:
+    """Batches of one orientation, so that they fill a canvas.
+
+    Wide and tall images form two endless shuffled streams, which take turns in proportion to
+    their sizes. Every image is therefore seen equally often.
+    """
+
+    def __init__(self, records: Sequence[Record], batch_size: int, seed: int) -> None:
+        wide = [record for record in records if record.size[1] > record.size[0]]
+        tall = [record for record in records if record.size[1] <= record.size[0]]
+        self._wide, self._total, self._batch_size = len(wide), len(records), batch_size
+        self._streams = {
+            is_wide: grain.MapDataset.source(group).shuffle(seed).repeat()
+            for is_wide, group in ((True, wide), (False, tall))
+            if group
+        }
+
+    def __getitem__(self, step: int) -> list[Record]:
+        before, after = (
+            (i * self._wide + self._total // 2) // self._total for i in (step, step + 1)
+        )
+        start = (before if after > before else step - before) * self._batch_size
+        stream = self._streams[after > before]
+        return [stream[start + i] for i in range(self._batch_size)]

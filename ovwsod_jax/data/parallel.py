@@ -1,0 +1,31 @@
+"""Host work on all cores, in order, with a bounded look-ahead."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def prefetch(
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int = 0
+) -> Iterator[Result]:
+    """Maps `function` over `items` in Grain's threads, one per core unless told.
+
+    Pillow, OpenCV and NumPy release the interpreter lock, so threads do run side by side.
+    """
+    import grain
+
+    threads = threads or cores()
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+    dataset = grain.MapDataset.source(items).map(function)
+    iterator = iter(dataset.to_iter_dataset(options))
+    try:
+        yield from iterator
+    finally:
+        iterator.close()

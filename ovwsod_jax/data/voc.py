@@ -1,0 +1,81 @@
+"""The PASCAL VOC layout: a list in ImageSets/Main, with JPEGImages and Annotations."""
+
+import math
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+
+from ovwsod_jax.data.images import SUFFIXES
+from ovwsod_jax.data.records import Dataset, Objects, Record, read_text
+from ovwsod_jax.errors import UserError
+
+
+def read_voc(path: Path) -> Dataset:
+    """Tags are the names of an image's objects, difficult ones included.
+
+    A list with no XML files at all, such as VOC2012's test list, gives images alone.
+    """
+    root = path.absolute().parent.parent.parent
+    if not (root / "JPEGImages").is_dir():
+        raise UserError(
+            f"{path} is read as a VOC list, <root>/ImageSets/Main/<split>.txt, "
+            f"but there is no folder {root / 'JPEGImages'}"
+        )
+    images = {
+        file.stem: file
+        for file in sorted((root / "JPEGImages").iterdir(), key=lambda f: (f.suffix == ".jpg", f))
+        if file.suffix.lower() in SUFFIXES
+    }
+    ids: dict[str, None] = {}
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        if name := line.strip():
+            if name not in images:
+                raise UserError(f"{path}, line {number}: JPEGImages has no image named {name!r}")
+            ids[name] = None
+
+    def annotation(name: str) -> Path:
+        return root / "Annotations" / f"{name}.xml"
+
+    # VOC2012's test images come with XML for a few people only, which must not pass for truth.
+    missing = [name for name in ids if not annotation(name).is_file()]
+    if missing and (len(missing) == len(ids) or (root.name, path.stem) == ("VOC2012", "test")):
+        return Dataset(path, tuple(Record.of(name, images[name]) for name in ids))
+    if missing:
+        raise UserError(
+            f"{len(missing)} images of {path} have no annotation, such as {annotation(missing[0])}"
+        )
+    records = [Record.of(name, images[name], _elements(annotation(name))[0]) for name in ids]
+    return Dataset(path, tuple(records), lambda record: read_objects(annotation(record.id)))
+
+
+def read_objects(path: Path) -> Objects:
+    """The boxes of an XML file, moved from its 1-based inclusive pixels to 0-based edges."""
+    names, elements = _elements(path)
+    boxes = np.zeros((len(names), 4))
+    difficult = np.zeros(len(names), bool)
+    for i, element in enumerate(elements):
+        where = f"{path}, object {i + 1}"
+        for j, corner in enumerate(("xmin", "ymin", "xmax", "ymax")):
+            text = element.findtext(f"{{*}}bndbox/{{*}}{corner}", "")
+            try:
+                boxes[i, j] = float(text)
+            except ValueError:
+                boxes[i, j] = math.nan
+            if not math.isfinite(boxes[i, j]):
+                raise UserError(f"{where}: <{corner}> is {text!r}, not a number")
+        flag = element.findtext("{*}difficult", "").strip().lower()
+        difficult[i] = flag in ("1", "1.0", "true")
+    corners = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+    return Objects(corners - (1, 1, 0, 0), names, difficult)
+
+
+def _elements(path: Path) -> tuple[tuple[str, ...], list[ElementTree.Element]]:
+    try:
+        elements = ElementTree.parse(path).findall("{*}object")
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise UserError(f"{path} is not readable XML: {error}") from error
+    names = tuple(element.findtext("{*}name", "").strip() for element in elements)
+    if not all(names):
+        raise UserError(f"{path}, object {names.index('') + 1}: it has no <name>")
+    return names, elements
