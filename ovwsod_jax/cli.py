@@ -1,0 +1,96 @@
+"""The command line. Heavy packages are imported only once the arguments are known to be good."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ovwsod_jax.errors import UserError
+
+_COMMANDS = {
+    "train": "prepare what is missing, train or resume, and evaluate (the default)",
+    "prepare": "make only the derived data: proposals, features, heatmaps and clusters",
+    "eval": "evaluate the latest checkpoint",
+    "predict": "find objects in new images",
+}
+_OVERRIDE = "--config."
+_EPILOG = "Set any field of the config with --config.a.b=value."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    log = logging.getLogger("ovwsod_jax")
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    try:
+        rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
+        if rest and rest[0].startswith("-") and rest[0] not in ("-h", "--help"):
+            rest.insert(0, "train")
+        _run(_parser().parse_args(rest), overrides)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted; the same command continues from here", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    rest, overrides, words = [], {}, iter(argv)
+    for word in words:
+        if not word.startswith(_OVERRIDE):
+            rest.append(word)
+            continue
+        name, equals, value = word.removeprefix(_OVERRIDE).partition("=")
+        overrides[name] = value if equals else next(words, "--")
+        if not equals and overrides[name].startswith("--"):
+            raise UserError(f"{word} needs a value, as in {word}=VALUE")
+    return rest, overrides
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ovwsod", description="Object detectors from tagged photographs.", epilog=_EPILOG
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, text in _COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=text, epilog=_EPILOG)
+        add = command.add_argument
+        if name in ("train", "prepare"):
+            add(
+                "--config",
+                required=True,
+                help="a file or a shipped name, with an optional :variant",
+            )
+        if name == "prepare":
+            add("--workdir", help=argparse.SUPPRESS)  # So that a train command line can be reused.
+        else:
+            add("--workdir", required=True, type=Path, help="the folder of one run")
+        add("--platform", choices=("cpu", "gpu", "tpu"), help="fail unless this is available")
+        if name == "predict":
+            add("--out", required=True, type=Path, help="the folder for the results")
+            add("--threshold", type=float, default=0.3, help="the lowest score drawn (0.3)")
+            add("images", nargs="+", type=Path, metavar="IMAGE_OR_DIR")
+    return parser
+
+
+def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
+    from ovwsod_jax import settings
+
+    config = settings.load(args.config, overrides) if "config" in args else None
+
+    from ovwsod_jax import commands
+
+    if args.command == "eval":
+        commands.evaluate(args.workdir, overrides, args.platform)
+    elif config is None:
+        commands.predict(
+            args.workdir, overrides, args.images, args.out, args.threshold, args.platform
+        )
+    elif args.command == "prepare":
+        commands.prepare(config, args.platform)
+    else:
+        commands.train(config, args.workdir, args.platform)

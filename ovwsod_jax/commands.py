@@ -1,0 +1,192 @@
+"""What each command does, from files to files."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jax
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from ovwsod_jax import workdir as runs
+from ovwsod_jax.data.images import read_image
+from ovwsod_jax.data.records import Dataset, Found, Record
+from ovwsod_jax.data.sources import find_images, read_dataset
+from ovwsod_jax.engine import checkpoints, loop, mesh as meshes, method as methods
+from ovwsod_jax.engine.method import Method
+from ovwsod_jax.errors import UserError
+from ovwsod_jax.evaluation import voc
+from ovwsod_jax.files import write_json
+from ovwsod_jax.nets.weights import Params
+from ovwsod_jax.serving import outputs
+
+_log = logging.getLogger(__name__)
+
+_PICTURE_THRESHOLD = 0.3
+
+
+def prepare(config: ConfigDict, platform: str | None = None) -> None:
+    _start(config, platform)
+    splits = _read_splits(config)
+    _prepare(methods.create(config, splits["train"].classes), splits)
+    _log.info("the derived data is in %s", config.data.cache)
+
+
+def train(config: ConfigDict, workdir: Path, platform: str | None = None) -> dict[str, float]:
+    """Prepares what is missing, trains or resumes, and evaluates if `data.eval` is set."""
+    mesh = _start(config, platform)
+    meshes.check_batch_size(config.train.batch_size, mesh)
+    splits = _read_splits(config)
+    run = runs.Run(config, splits["train"].classes, splits["train"].digest)
+    method = methods.create(config, run.classes)
+    if checkpoints.latest_step(workdir) is not None:
+        runs.check_continues(workdir, run)
+    elif (workdir / "config.json").exists():
+        runs.read(workdir, {})  # Someone else's file of that name is not ours to replace.
+    runs.write(workdir, run)
+    _prepare(method, splits)
+    loop.train(method, config, mesh, workdir)
+    return _evaluate(method, run, mesh, workdir, splits) if "eval" in splits else {}
+
+
+def evaluate(
+    workdir: Path, overrides: Mapping[str, str], platform: str | None = None
+) -> dict[str, float]:
+    run = runs.read(workdir, overrides)
+    config = run.config
+    if not config.data.eval:
+        raise UserError("there is nothing to evaluate on; pass --config.data.eval=<a VOC list>")
+    _latest_step(workdir)
+    mesh = _start(config, platform)
+    splits = {"eval": _read_eval(config, run.classes)}
+    if config.eval.corloc:
+        try:
+            dataset = read_dataset(config.data.train, Path(config.data.cache))
+            if dataset.digest != run.train_digest:
+                raise UserError("the training set has changed")
+            splits |= {"train": dataset} if dataset.read_objects else {}
+        except UserError as error:
+            _log.warning("no CorLoc: %s", error)
+    method = methods.create(config, run.classes)
+    _prepare(method, splits)
+    return _evaluate(method, run, mesh, workdir, splits)
+
+
+def predict(
+    workdir: Path,
+    overrides: Mapping[str, str],
+    inputs: Sequence[Path],
+    out: Path,
+    threshold: float = _PICTURE_THRESHOLD,
+    platform: str | None = None,
+) -> None:
+    """Writes detections.json and pictures. Unreadable images are reported after the rest."""
+    run = runs.read(workdir, overrides)
+    step = _latest_step(workdir)
+    records, unread = [], 0
+    for path in find_images(inputs, outputs.PICTURE_SUFFIX):
+        try:
+            read_image(path)
+            records.append(Record.of(path.stem, path))
+        except UserError as error:
+            _log.warning("%s", error)
+            unread += 1
+    if records:
+        out.mkdir(parents=True, exist_ok=True)
+        mesh = _start(run.config, platform)
+        method = methods.create(run.config, run.classes)
+        found = _detect(method, checkpoints.restore_params(workdir, step), mesh, records, None)
+        outputs.write_detections(out / "detections.json", records, found, run.classes)
+        outputs.write_pictures(out, records, found, run.classes, threshold)
+        print(f"detections.json and {len(records)} pictures are in {out}")
+    if unread:
+        raise UserError(f"{unread} of {unread + len(records)} images could not be read")
+
+
+def _start(config: ConfigDict, platform: str | None) -> Mesh:
+    if config.precision == "float32":
+        # Accelerators would otherwise round the inputs of float32 products.
+        jax.config.update("jax_default_matmul_precision", "highest")
+    return meshes.start(platform, Path(config.data.cache))
+
+
+def _read_splits(config: ConfigDict) -> dict[str, Dataset]:
+    if not config.data.train:
+        raise UserError("pass the training set as --config.data.train=<a table or a VOC list>")
+    dataset = read_dataset(config.data.train, Path(config.data.cache))
+    if not dataset.tagged:
+        raise UserError(f"no image of {config.data.train} has a tag")
+    counts = len(dataset.tagged), len(dataset.records) - len(dataset.tagged), len(dataset.classes)
+    _log.info("training set: %d images with tags, %d without; %d classes", *counts)
+    splits = {"train": dataset}
+    return splits | {"eval": _read_eval(config, dataset.classes)} if config.data.eval else splits
+
+
+def _read_eval(config: ConfigDict, classes: Sequence[str]) -> Dataset:
+    dataset = read_dataset(config.data.eval, Path(config.data.cache))
+    unknown = ", ".join(sorted(set(dataset.classes) - set(classes)))
+    if not dataset.read_objects:
+        _log.warning("%s has no boxes, so its detections will not be scored", config.data.eval)
+    elif not set(dataset.classes) & set(classes):
+        raise UserError(f"{config.data.eval} has none of the classes {', '.join(classes)}")
+    elif unknown:
+        _log.warning("not scored, since no training image has them: %s", unknown)
+    if dataset.read_objects:
+        for record in dataset.records:  # A broken file should stop a run at its start.
+            dataset.read_objects(record)
+    return dataset
+
+
+def _prepare(method: Method, splits: dict[str, Dataset]) -> None:
+    for split, dataset in splits.items():
+        method.prepare(dataset, split)
+
+
+def _latest_step(workdir: Path) -> int:
+    step = checkpoints.latest_step(workdir)
+    if step is None:
+        raise UserError(f"{workdir} has no checkpoint yet")
+    return step
+
+
+def _detect(
+    method: Method, params: Params, mesh: Mesh, records: Sequence[Record], split: str | None
+) -> list[Found]:
+    found = dict(method.predict(params, mesh, records, split))
+    return [found[i] for i in range(len(records))]
+
+
+def _evaluate(
+    method: Method, run: runs.Run, mesh: Mesh, workdir: Path, splits: dict[str, Dataset]
+) -> dict[str, float]:
+    settings, classes = run.config.eval, run.classes
+    params = checkpoints.restore_params(workdir, _latest_step(workdir))
+    scores: dict[str, float] = {}
+
+    def score(name: str, field: str, data: Dataset, records: Sequence[Record], found: list) -> None:
+        truth = [data.read_objects(record) for record in records] if data.read_objects else []
+        if by_class := truth and voc.score(found, truth, classes, settings.rounded):
+            scores.update(voc.summarise(name, {c: getattr(s, field) for c, s in by_class.items()}))
+
+    dataset = splits["eval"]
+    found = _detect(method, params, mesh, dataset.records, "eval")
+    score("mAP", settings.metric, dataset, dataset.records, found)
+    if dataset.source.suffix.lower() == ".txt":
+        year, ids = dataset.source.absolute().parents[2].name, [r.id for r in dataset.records]
+        voc.write_results(workdir, year, dataset.source.stem, ids, found, classes)
+    shown = dataset.records[: settings.pictures]
+    outputs.write_pictures(workdir / "pictures", shown, found, classes, _PICTURE_THRESHOLD)
+
+    trained_on = splits.get("train")
+    if settings.corloc and trained_on and trained_on.read_objects:
+        found = _detect(method, params, mesh, trained_on.tagged, "train")
+        score("CorLoc", "corloc", trained_on, trained_on.tagged, found)
+
+    write_json(workdir / "eval.json", scores)
+    for name, on in (("mAP", dataset), ("CorLoc", trained_on)):
+        if name in scores and on:
+            print(f"{on.source.stem} {name}: {scores[name]:.1f}")
+    print(
+        f"scores: {workdir / 'eval.json'}" + (f"\npictures: {workdir / 'pictures'}" * bool(shown))
+    )
+    return scores

@@ -1,0 +1,1 @@
+"""One short file per experiment, on the defaults of its method."""

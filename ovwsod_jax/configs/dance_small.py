@@ -1,0 +1,33 @@
+"""DANCE on a frozen DINOv2-small with light heads: the default for your own photographs.
+
+    python main.py --config=configs/dance_small.py --config.data.train=tags.csv --workdir=runs/mine
+
+It takes minutes on two CPU cores. docs/results.md has the figures.
+"""
+
+from ml_collections import ConfigDict
+
+from ovwsod_jax.dance.settings import defaults
+
+
+def get_config() -> ConfigDict:
+    config = defaults()
+    config.model.update(
+        backbone="dinov2", weights=config.heatmaps.weights, cache_features=True, regress=True
+    )
+    config.model.box_head.update(pooler="mean", bins=5, context=1 / 3, channels=96, width=384)
+    # The heatmaps' scale, so that one pass of the backbone serves both.
+    config.data.long_side = config.heatmaps.long_side
+    config.train.short_sides = (config.heatmaps.short_side,)
+    config.eval.update(short_side=config.heatmaps.short_side, tta=False)
+    config.eval.tta_short_sides = (config.heatmaps.short_side,)
+
+    config.proposals.search.update(long_side=300, scale=50)
+    config.hgps.update(low=0.4, high=0.6, min_share=0.15)
+    config.loss.update(ignore_below=0.0, weighted=False)
+    config.train.update(steps=600, sample_proposals=256, cluster_slots=32, checkpoint_every=200)
+    config.optimizer.update(
+        name="adamw", rate=1e-3, weight_decay=0.05, bias_rate_factor=1.0, schedule="cosine"
+    )
+    config.optimizer.update(warmup=0.05, warmup_factor=0.1)
+    return config

@@ -1,0 +1,182 @@
+"""DANCE's derived data: proposals, features, heatmaps and clusters, each cached."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+from PIL import Image
+
+from ovwsod_jax.dance.heatmaps import Learner, Recipe
+from ovwsod_jax.dance.hgps import Hgps
+from ovwsod_jax.data.cache import Entry, Store
+from ovwsod_jax.data.features import FeatureStore
+from ovwsod_jax.data.images import read_image
+from ovwsod_jax.data.parallel import prefetch
+from ovwsod_jax.data.pickles import read_columns, row_of
+from ovwsod_jax.data.proposal_files import open_proposals, source_digest
+from ovwsod_jax.data.proposals import Proposals, selective_search
+from ovwsod_jax.data.records import Dataset, Record
+from ovwsod_jax.engine.mesh import compute_dtype
+from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import file_digest
+
+_log = logging.getLogger(__name__)
+
+# An image's heatmaps at its own size, by class in visiting order.
+_Heatmaps = Callable[[Record], list[tuple[int, np.ndarray]]]
+
+
+class Prepared(NamedTuple):
+    """The derived data of some records. Without `features`, the model reads pixels."""
+
+    records: Sequence[Record]
+    boxes: Store
+    features: Store | None = None
+
+    def proposals(self, record: Record) -> Proposals:
+        return Proposals(**self.boxes[record])
+
+
+def for_training(config: ConfigDict, dataset: Dataset, classes: Sequence[str]) -> Prepared:
+    records = dataset.tagged
+    boxes = _proposals(config, dataset, records, config.proposals.train_file)
+    given = config.proposals.train_file and any(len(boxes[r]["cluster_classes"]) for r in records)
+    if given:
+        _log.info("clusters: using those in %s", config.proposals.train_file)
+        for record in records:
+            labels = boxes[record]["cluster_classes"]
+            _check_classes(labels, record, classes, config.proposals.train_file)
+    else:
+        boxes = _clusters(config, dataset, classes, boxes)
+    return Prepared(records, boxes, _model_features(config, records))
+
+
+def for_evaluation(config: ConfigDict, dataset: Dataset) -> Prepared:
+    boxes = _proposals(config, dataset, dataset.records, config.proposals.eval_file)
+    return Prepared(dataset.records, boxes, _model_features(config, dataset.records))
+
+
+def searched(config: ConfigDict, records: Sequence[Record], cache: Path) -> Store:
+    import cv2
+
+    search = config.proposals.search.to_dict()
+
+    def find(record: Record) -> Entry:
+        return selective_search(read_image(record.path), **search)._asdict()
+
+    store = Store(cache, "proposals", {"version": 1, "opencv": cv2.__version__} | search)
+    return store.fill(records, functools.partial(prefetch, find))
+
+
+def _proposals(config: ConfigDict, dataset: Dataset, records: Sequence[Record], file: str) -> Store:
+    cache = Path(config.data.cache)
+    if not file:
+        return searched(config, records, cache)
+
+    def convert(missing: list[Record]) -> Iterator[Entry]:
+        read = open_proposals(Path(file), dataset)
+        return prefetch(lambda record: read(record)._asdict(), missing)
+
+    settings = {"version": 1, "source": source_digest(Path(file), dataset)}
+    return Store(cache, "proposals", settings, lambda r: (r.id, r.digest)).fill(records, convert)
+
+
+def _model_features(config: ConfigDict, records: Sequence[Record]) -> Store | None:
+    if not config.model.cache_features:
+        return None
+    return FeatureStore(
+        Path(config.data.cache),
+        backbone=config.model.backbone,
+        weights=config.model.weights,
+        pixels=config.model.pixels,
+        short_side=config.train.short_sides[0],
+        long_side=config.data.long_side,
+        dtype=compute_dtype(config.precision),
+    ).extract(records)
+
+
+def _clusters(config: ConfigDict, dataset: Dataset, classes: Sequence[str], boxes: Store) -> Store:
+    source = _given_heatmaps if config.heatmaps.file else _learnt_heatmaps
+    heatmaps_digest, open_heatmaps = source(config, dataset, classes)
+    hgps = Hgps(**config.hgps.to_dict())
+
+    def cluster(missing: list[Record]) -> Iterator[Entry]:
+        heatmaps = open_heatmaps()
+        return prefetch(lambda r: hgps(Proposals(**boxes[r]), heatmaps(r))._asdict(), missing)
+
+    inputs = {"proposals": boxes.digest, "heatmaps": heatmaps_digest, "classes": list(classes)}
+    settings = {"version": 1} | inputs | config.hgps.to_dict()
+    store = Store(Path(config.data.cache), "clusters", settings, lambda r: (r.id, r.digest, r.tags))
+    return store.fill(dataset.tagged, cluster)
+
+
+def _learnt_heatmaps(
+    config: ConfigDict, dataset: Dataset, classes: Sequence[str]
+) -> tuple[str, Callable[[], _Heatmaps]]:
+    """The key of the heatmaps, and a function that makes them if they are missing."""
+    everywhere = sorted(set(classes).intersection(*(record.tags for record in dataset.records)))
+    if everywhere:
+        problem = f"every image of {dataset.source} is tagged {', '.join(everywhere)}"
+        if len(everywhere) == len(classes):
+            raise UserError(f"{problem}; add images with other tags, or none, to compare them with")
+        _log.warning("%s, so nothing shows where that is; add images without it", problem)
+    cache, recipe = Path(config.data.cache), config.heatmaps.recipe.to_dict()
+    features = FeatureStore(
+        cache,
+        backbone="dinov2",
+        weights=config.heatmaps.weights,
+        pixels="imagenet",
+        short_side=config.heatmaps.short_side,
+        long_side=config.heatmaps.long_side,
+        dtype=compute_dtype(config.precision),
+    )
+    inputs = {"features": features.digest, "dataset": dataset.digest, "classes": list(classes)}
+    store = Store(cache, "heatmaps", {"version": 1} | inputs | recipe, lambda r: (r.digest, r.tags))
+
+    def learn(missing: list[Record]) -> Iterator[Entry]:
+        features.extract(dataset.records)
+        return Learner(Recipe(**recipe), features, dataset.records, classes).heatmaps(missing)
+
+    def read(record: Record) -> list[tuple[int, np.ndarray]]:
+        entry = store[record]
+        maps = (Image.fromarray(heat.astype(np.float32)) for heat in entry["maps"])
+        resized = (heat.resize(record.size[::-1], Image.Resampling.BILINEAR) for heat in maps)
+        return list(zip(entry["classes"].tolist(), map(np.asarray, resized), strict=True))
+
+    def open_heatmaps() -> _Heatmaps:
+        store.fill(dataset.tagged, learn)
+        return read
+
+    return store.digest, open_heatmaps
+
+
+def _given_heatmaps(
+    config: ConfigDict, dataset: Dataset, classes: Sequence[str]
+) -> tuple[str, Callable[[], _Heatmaps]]:
+    """As `_learnt_heatmaps`, for the authors' <set>_cams_d2.pkl."""
+    path = Path(config.heatmaps.file)
+
+    def read(rows: dict[str, dict], record: Record) -> list[tuple[int, np.ndarray]]:
+        maps = row_of(rows, record.id, path)["cams"]
+        if not isinstance(maps, dict) or any(np.shape(m) != record.size for m in maps.values()):
+            raise UserError(f"{path}: {record.id} needs a dict of maps of size {record.size}")
+        _check_classes(np.array(list(maps), int), record, classes, path)
+        return [(int(label), np.asarray(heat)) for label, heat in maps.items()]
+
+    return file_digest(path), lambda: functools.partial(read, read_columns(path, "cams"))
+
+
+def _check_classes(
+    labels: np.ndarray, record: Record, classes: Sequence[str], path: Path | str
+) -> None:
+    """The authors' files number the classes, so a data set with other classes would shift them."""
+    tagged = [classes.index(tag) for tag in record.tags]
+    for label in np.setdiff1d(labels, tagged):
+        raise UserError(
+            f"{path} gives {record.id} class {label}, but its tags are classes {tagged}; "
+            f"classes count from 0 in the sorted order of the data set's {len(classes)} names"
+        )

@@ -1,0 +1,82 @@
+"""DANCE's part of a config: its defaults, which are the paper's, and their limits."""
+
+from ml_collections import ConfigDict
+
+from ovwsod_jax import settings
+from ovwsod_jax.settings import one_of, require, within
+
+
+def defaults() -> ConfigDict:
+    """The paper's VOC2007 recipe. docs/configuration.md explains each field."""
+    config = settings.defaults()
+    config.method = "dance"
+    config.data.long_side = 4000
+    config.model.update(
+        backbone="vgg16",
+        weights="timm/vgg16.tv_in1k",
+        pixels="imagenet",
+        frozen=("backbone",),
+        cache_features=False,
+        box_head=ConfigDict(dict(pooler="max", bins=7, context=0.0, channels=0, width=4096)),
+        stages=3,
+        regress=False,
+    )
+    config.proposals = ConfigDict(
+        dict(
+            train_file="",
+            eval_file="",
+            search=dict(long_side=500, scale=100, quality=False),
+            limit=4000,
+        )
+    )
+    config.heatmaps = ConfigDict(
+        dict(
+            file="",
+            weights="facebook/dinov2-small",
+            short_side=336,
+            long_side=448,
+            recipe=dict(steps=600, top_share=0.02, sharpness=10.0, walk=3, sure=0.75, unsure=0.5),
+        )
+    )
+    config.hgps = ConfigDict(dict(low=0.3, high=0.8, enlarge=1.2, min_area=40, min_share=0.0))
+    config.loss = ConfigDict(dict(ignore_below=0.1, weighted=True))
+    config.train.update(
+        short_sides=tuple(range(480, 1153, 32)), block_size=2, sample_proposals=0, cluster_slots=128
+    )
+    config.eval.update(
+        short_side=800,
+        score_threshold=1e-5,
+        nms_threshold=0.3,
+        detections=100,
+        tta=True,
+        tta_short_sides=(480, 576, 688, 768, 864, 960, 1056, 1152),
+        tta_score_threshold=1e-8,
+    )
+    return config
+
+
+def check(config: ConfigDict) -> None:
+    one_of(config, "model.backbone", "vgg16", "dinov2")
+    one_of(config, "model.pixels", "imagenet", "caffe")
+    one_of(config, "model.box_head.pooler", "max", "mean")
+    within(config, 0, None, "model.stages model.box_head.channels model.box_head.context")
+    within(config, 0, None, "train.sample_proposals heatmaps.recipe.walk")
+    within(config, 1, None, "model.box_head.bins model.box_head.width proposals.limit hgps.enlarge")
+    within(config, 1, None, "train.block_size train.cluster_slots eval.detections")
+    within(config, 1, None, "heatmaps.recipe.steps proposals.search.scale")
+    within(
+        config, 16, None, "train.short_sides eval.short_side eval.tta_short_sides data.long_side"
+    )
+    within(config, 16, None, "heatmaps.short_side heatmaps.long_side proposals.search.long_side")
+    within(config, 0, 1, "hgps.low hgps.high hgps.min_share loss.ignore_below eval.nms_threshold")
+    within(config, 0, 1, "heatmaps.recipe.top_share heatmaps.recipe.sure heatmaps.recipe.unsure")
+    model, scales = config.model, config.train.short_sides
+    require(len(scales) > 0, "train.short_sides needs at least one value")
+    require(config.hgps.low <= config.hgps.high, "hgps.low cannot be above hgps.high")
+    require(model.stages or not model.regress, "model.regress needs model.stages of at least 1")
+    if model.cache_features:
+        needs = "model.cache_features needs"
+        require(model.backbone == "dinov2" and model.weights, f"{needs} a pretrained dinov2")
+        require("backbone" in model.frozen, f"{needs} 'backbone' in model.frozen")
+        one_scale = set(scales) == {config.eval.short_side}
+        require(one_scale, f"{needs} one scale, the same in train.short_sides and eval.short_side")

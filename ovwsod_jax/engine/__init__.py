@@ -1,0 +1,1 @@
+"""The training loop and what it stands on. It knows no method by name."""

@@ -1,0 +1,50 @@
+"""What `predict` writes: detections.json and a picture of each image."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ovwsod_jax.data.images import read_image
+from ovwsod_jax.data.parallel import prefetch
+from ovwsod_jax.data.records import Found, Record
+from ovwsod_jax.files import replacing, write_json
+from ovwsod_jax.serving.drawing import draw
+
+PICTURE_SUFFIX = ".boxes.jpg"
+
+
+def write_detections(
+    path: Path, records: Sequence[Record], found: Sequence[Found], classes: Sequence[str]
+) -> None:
+    rows = [
+        {
+            "file": str(record.path),
+            "box": [round(value, 2) for value in box],
+            "label": classes[label],
+            "score": float(f"{score:.6g}"),
+        }
+        for record, each in zip(records, found, strict=True)
+        for box, score, label in zip(*(field.tolist() for field in each), strict=True)
+    ]
+    write_json(path, rows, indent=None)
+
+
+def write_pictures(
+    folder: Path,
+    records: Sequence[Record],
+    found: Sequence[Found],
+    classes: Sequence[str],
+    threshold: float,
+) -> None:
+    """Names each after its image's path below their common folder, so none replaces another."""
+    paths = [Path(os.path.abspath(record.path)) for record in records]
+
+    def write(i: int) -> None:
+        picture = draw(read_image(paths[i]), found[i], classes, threshold)
+        with replacing(folder / f"{paths[i].relative_to(common)}{PICTURE_SUFFIX}") as temporary:
+            picture.save(temporary, "JPEG", quality=90)
+
+    if paths:
+        common = os.path.commonpath([path.parent for path in paths])
+        for _ in prefetch(write, range(len(paths))):
+            pass

@@ -1,0 +1,72 @@
+"""A work directory's config.json: what the run is, and whether another may continue it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ml_collections import ConfigDict
+
+from ovwsod_jax import settings
+from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import write_json
+
+FORMAT_VERSION = 1
+
+# Fields that do not change what is learnt. The training set is compared by its content instead.
+_FREE = (
+    "data.train",
+    "data.eval",
+    "data.cache",
+    "data.threads",
+    "eval.",
+    "proposals.eval_file",
+    "train.log_every",
+    "train.checkpoint_every",
+)
+
+
+class Run(NamedTuple):
+    config: ConfigDict
+    classes: Sequence[str]
+    train_digest: str
+
+
+def write(workdir: Path, run: Run) -> None:
+    stored = run._asdict() | {"config": run.config.to_dict()}
+    write_json(workdir / "config.json", {"format_version": FORMAT_VERSION} | stored)
+
+
+def read(workdir: Path, overrides: Mapping[str, str]) -> Run:
+    path = workdir / "config.json"
+    if not path.is_file():
+        raise UserError(f"{workdir} is not a work directory: it has no config.json")
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{workdir} was written by a newer release; upgrade ovwsod_jax")
+        config = settings.restore(stored["config"], overrides)
+        run = Run(config, stored["classes"], stored["train_digest"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is not the config of a work directory: {error!r}") from error
+    for name in overrides:
+        if not name.startswith((*_FREE, "precision")):
+            raise UserError(f"{name} was fixed by training, and cannot be changed here")
+    return run
+
+
+def check_continues(workdir: Path, run: Run) -> None:
+    """Refuses a run that is not the one whose checkpoints are in `workdir`."""
+    stored = read(workdir, {})
+    before = dict(settings.flatten(stored.config.to_dict()))
+    changes = [
+        f"{name} was {before.get(name)!r}, not {value!r}"
+        for name, value in settings.flatten(run.config.to_dict())
+        if value != before.get(name) and not name.startswith(_FREE)
+    ]
+    if run.train_digest != stored.train_digest:
+        changes.append("the training images or their tags differ")
+    if changes:
+        raise UserError(
+            f"{workdir} holds another run: {'; '.join(changes[:3])}. Use a new --workdir"
+        )
