@@ -14,6 +14,7 @@ from ovwsod_jax.dance.prepare import Prepared
 from ovwsod_jax.data.canvases import Canvases
 from ovwsod_jax.data.images import Size, read_image, resize, scaled_size
 from ovwsod_jax.data.order import Order
+from ovwsod_jax.data.proposals import Proposals
 from ovwsod_jax.data.records import Record
 from ovwsod_jax.nets import backbones
 
@@ -29,11 +30,12 @@ class Batch(NamedTuple):
 
 
 class Source:
-    """Images at a wanted size: their pixels, or their cached maps."""
+    """Images and their proposals at a wanted size. An image is pixels, or its cached map."""
 
     def __init__(self, config: ConfigDict, prepared: Prepared) -> None:
         kind = backbones.KINDS[config.model.backbone]
         self._features, self._long_side = prepared.features, config.data.long_side
+        self._prepared, self._limit = prepared, config.proposals.limit
         self._multiple = kind.multiple
         self._cell = kind.stride if prepared.features else 1
 
@@ -44,6 +46,14 @@ class Source:
         if self._features:
             return self._features[record]["map"]
         return resize(read_image(record.path), size)
+
+    def proposals(self, record: Record, size: Size, flip: bool) -> Proposals:
+        original = self._prepared.proposals(record)
+        return examples.scale_proposals(original, record.size, size, flip, self._limit)
+
+    def slots(self, records: Sequence[Record]) -> int:
+        most = max(len(self._prepared.proposals(record).boxes) for record in records)
+        return min(most, self._limit)
 
     def need(self, sizes: Sequence[Size], slots: int) -> Int[np.ndarray, " 3"]:
         """The smallest (height, width, slots) that holds them all."""
@@ -92,9 +102,7 @@ class TrainingBatches:
         rng = np.random.default_rng([self._config.seed, step, 0])
         short_side = int(rng.choice(self._config.train.short_sides))
         sizes = [self._source.scaled(record.size, short_side) for record in records]
-        slots = self._most
-        if not self._config.train.sample_proposals:
-            slots = min(slots, max(len(self._prepared.proposals(r).boxes) for r in records))
+        slots = self._most if self._config.train.sample_proposals else self._source.slots(records)
         return records, sizes, self._source.need(sizes, slots)
 
     def _worst_needs(self) -> list[np.ndarray]:
@@ -114,15 +122,11 @@ class TrainingBatches:
         rng: np.random.Generator,
     ) -> Batch:
         config, flip = self._config, bool(rng.random() < 0.5)
-        height, width, slots = shape
-        proposals = self._prepared.proposals(record)
-        proposals = examples.scale_proposals(
-            proposals, record.size, size, flip, config.proposals.limit
-        )
+        proposals = self._source.proposals(record, size, flip)
         proposals = examples.sample_proposals(proposals, self._most, rng)
         image = self._source.read(record, size)[:, :: -1 if flip else 1]
         tags = np.isin(self._classes, record.tags)
         return Batch(
-            examples.make_view(image, size, extent, proposals.boxes, (height, width), slots),
-            examples.make_supervision(proposals, tags, slots, config.train.cluster_slots),
+            examples.make_view(image, size, extent, proposals.boxes, shape),
+            examples.make_supervision(proposals, tags, shape[2], config.train.cluster_slots),
         )

@@ -1,5 +1,6 @@
 """One image and its proposals, scaled and padded into the arrays that the model reads."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,8 +72,10 @@ def sample_proposals(proposals: Proposals, count: int, rng: np.random.Generator)
 
 
 def make_view(
-    image: np.ndarray, size: Size, extent: Size, boxes: np.ndarray, canvas: Size, slots: int
+    image: np.ndarray, size: Size, extent: Size, boxes: np.ndarray, shape: Sequence[int]
 ) -> View:
+    """Pads to `shape`, which is (height, width, proposal slots)."""
+    *canvas, slots = shape
     fields: list[Any] = [
         pad(image, canvas),
         np.array(size, np.int32),

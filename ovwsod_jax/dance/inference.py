@@ -1,13 +1,13 @@
 """From images and proposals to detections, with or without test-time augmentation (TTA)."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Bool, Float, Int, PyTree
 from ml_collections import ConfigDict
 
 from ovwsod_jax.dance import examples
@@ -20,7 +20,7 @@ from ovwsod_jax.data.canvases import pad
 from ovwsod_jax.data.images import Size, resize
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.data.records import Found, Record
-from ovwsod_jax.engine.mesh import REPLICATED, SHARDED, replicate, shard
+from ovwsod_jax.engine.mesh import per_image, replicate, shard
 from ovwsod_jax.nets.weights import Params
 from ovwsod_jax.ops.nms import Detections, detect
 
@@ -30,8 +30,33 @@ class Regions(NamedTuple):
 
     scores: Float[np.ndarray, "R C+1"]
     boxes: Float[np.ndarray, "R #C 4"]
-    valid: np.ndarray
-    size: np.ndarray
+    valid: Bool[np.ndarray, " R"]
+    size: Int[np.ndarray, " 2"]
+
+
+def view_sizes(config: ConfigDict, source: Source, record: Record) -> tuple[Size, list[Size]]:
+    """The size at which an image is loaded, and that of each view. Odd views are mirrored."""
+    base = source.scaled(record.size, config.eval.short_side)
+    sides = config.eval.tta_short_sides if config.eval.tta else ()
+    return base, [source.scaled(base, side) for side in sides for _ in range(2)] or [base]
+
+
+def views_of(
+    config: ConfigDict, source: Source, record: Record
+) -> Iterator[tuple[np.ndarray, Size, Float[np.ndarray, "N 4"]]]:
+    """The image, size and boxes of each view.
+
+    Like the authors', views come from the loaded image and its truncated boxes, not the originals.
+    """
+    base, sizes = view_sizes(config, source, record)
+    image, proposals = source.read(record, base), source.proposals(record, base, flip=False)
+    resized = functools.cache(lambda size: image if size == base else resize(image, size))
+    for i, size in enumerate(sizes):
+        boxes = _rescale(proposals.boxes, base, size)
+        if i % 2:
+            yield resized(size)[:, ::-1], size, examples.mirror(boxes, size[1])
+        else:
+            yield resized(size), size, boxes
 
 
 class Predictor:
@@ -40,11 +65,13 @@ class Predictor:
     def __init__(self, config: ConfigDict, network: Network, params: Params, mesh: Mesh) -> None:
         self._config, self._mesh, self._params = config, mesh, replicate(params, mesh)
         settings = config.eval
-        self._tta = tuple(settings.tta_short_sides) if settings.tta else ()
-        threshold = settings.tta_score_threshold if self._tta else settings.score_threshold
+        threshold = settings.tta_score_threshold if settings.tta else settings.score_threshold
 
-        def score(params: Params, view: View) -> tuple[Array, Array]:
-            return predictions(network.apply({"params": params}, view), view.boxes, view.valid)
+        def score(params: Params, view: View) -> PyTree:
+            scores, boxes = predictions(
+                network.apply({"params": params}, view), view.boxes, view.valid
+            )
+            return scores, boxes, view.valid, view.size
 
         def select(_: None, regions: PyTree) -> Detections:
             return detect(
@@ -57,102 +84,67 @@ class Predictor:
                 limit=settings.detections,
             )
 
-        self._score, self._select = _per_image(score, mesh), _per_image(select, mesh)
+        self._score, self._select = per_image(score, mesh), per_image(select, mesh)
 
     def __call__(self, prepared: Prepared) -> Iterator[tuple[int, Found]]:
         for group, regions in self.regions(prepared):
             found = jax.device_get(self._select(None, shard(stack(regions), self._mesh)))
             for row, index in enumerate(group):
-                detections = jax.tree.map(lambda x, row=row: x[row], found)
+                detections = [field[row] for field in found]
                 yield index, _in_original(detections, regions[row].size, prepared.records[index])
 
     def regions(self, prepared: Prepared) -> Iterator[tuple[list[int], list[Regions]]]:
         """Groups of record indices, and a `Regions` per device. A short group is filled up."""
-        if self._tta:
-            prepared = prepared._replace(features=None)
-        records, devices = prepared.records, self._mesh.size
-        source = Source(self._config, prepared)
+        config, records, devices = self._config, prepared.records, self._mesh.size
+        source = Source(config, prepared._replace(features=None) if config.eval.tta else prepared)
         order = sorted(range(len(records)), key=lambda i: np.divide(*records[i].size))
+        order += order[-1:] * (-len(order) % devices)
         groups = [order[start : start + devices] for start in range(0, len(order), devices)]
-        filled = [
-            [records[i] for i in group + group[-1:] * (devices - len(group))] for group in groups
-        ]
-        needs = [self._needs(source, prepared, group) for group in filled]
+        needs = [self._needs(source, [records[i] for i in group]) for group in groups]
         canvases = source.canvases([need for each in needs for need in each], min_saving=0.02)
 
-        def load(i: int) -> list[View]:
-            shapes = [canvases.fit(need) for need in needs[i]]
-            views = [self._views(source, prepared, record, shapes) for record in filled[i]]
-            return [stack(same) for same in zip(*views, strict=True)]
+        def load(number: int) -> list[View]:
+            batches = []
+            images = (views_of(config, source, records[i]) for i in groups[number])
+            for need, *views in zip(needs[number], *images, strict=True):
+                shape = canvases.fit(need)
+                padded = [examples.make_view(x, size, size, b, shape) for x, size, b in views]
+                batches.append(shard(stack(padded), self._mesh))
+            return batches
 
-        for group, members, views in zip(
-            groups, filled, prefetch(load, range(len(groups))), strict=True
-        ):
-            outputs = jax.device_get(
-                [self._score(self._params, shard(v, self._mesh)) for v in views]
-            )
-            yield group, [self._merge(views, outputs, *each) for each in enumerate(members)]
+        for group, views in zip(groups, prefetch(load, range(len(groups))), strict=True):
+            outputs = jax.device_get([self._score(self._params, view) for view in views])
+            regions = []
+            for row, index in enumerate(group):
+                own = [Regions(*(field[row] for field in output)) for output in outputs]
+                regions.append(_average(own, records[index].size) if config.eval.tta else own[0])
+            yield list(dict.fromkeys(group)), regions
 
-    def _sizes(self, source: Source, record: Record) -> tuple[Size, list[Size]]:
-        """The size at which the image is loaded, and that of each view. Odd views are mirrored."""
-        base = source.scaled(record.size, self._config.eval.short_side)
-        return base, [source.scaled(base, side) for side in self._tta for _ in range(2)] or [base]
-
-    def _needs(self, source: Source, prepared: Prepared, group: list[Record]) -> list[np.ndarray]:
-        most = max(len(prepared.proposals(record).boxes) for record in group)
-        slots = min(most, self._config.proposals.limit)
-        sizes = [self._sizes(source, record)[1] for record in group]
+    def _needs(self, source: Source, group: Sequence[Record]) -> list[np.ndarray]:
+        slots = source.slots(group)
+        sizes = [view_sizes(self._config, source, record)[1] for record in group]
         return [source.need(same, slots) for same in zip(*sizes, strict=True)]
 
-    def _views(
-        self, source: Source, prepared: Prepared, record: Record, shapes: list[tuple[int, ...]]
-    ) -> list[View]:
-        base, sizes = self._sizes(source, record)
-        image = source.read(record, base)
-        proposals = examples.scale_proposals(
-            prepared.proposals(record), record.size, base, False, self._config.proposals.limit
-        )
-        # Like the authors, resample the loaded image and its truncated boxes, not the originals.
-        resized = functools.cache(lambda size: image if size == base else resize(image, size))
-        views = []
-        for i, (size, (height, width, slots)) in enumerate(zip(sizes, shapes, strict=True)):
-            pixels, boxes = resized(size), _rescale(proposals.boxes, base, size)
-            if i % 2:
-                pixels, boxes = pixels[:, ::-1], examples.mirror(boxes, size[1])
-            views.append(examples.make_view(pixels, size, size, boxes, (height, width), slots))
-        return views
 
-    def _merge(self, views: list[View], outputs: PyTree, row: int, record: Record) -> Regions:
-        """Without TTA, the one view as it is. With it, the views' mean at the original size."""
-        valid = np.asarray(views[0].valid[row])
-        if not self._tta:
-            return Regions(
-                outputs[0][0][row], outputs[0][1][row], valid, np.asarray(views[0].size[row])
-            )
-        count, scores, boxes = valid.sum(), [], []
-        for i, (view, (view_scores, view_boxes)) in enumerate(zip(views, outputs, strict=True)):
-            size, found = view.size[row].tolist(), view_boxes[row, :count]
-            scores.append(view_scores[row, :count])
-            boxes.append(
-                _rescale(examples.mirror(found, size[1]) if i % 2 else found, size, record.size)
-            )
-        means = (pad(np.mean(each, axis=0), valid.shape) for each in (scores, boxes))
-        return Regions(next(means), next(means), valid, np.array(record.size, np.int32))
+def _average(views: Sequence[Regions], size: Size) -> Regions:
+    """The mean over the views of each proposal's scores and boxes, at the original size."""
+    valid = views[0].valid
+    scores, boxes = [], []
+    for i, view in enumerate(views):
+        found = view.boxes[view.valid]
+        found = examples.mirror(found, int(view.size[1])) if i % 2 else found
+        boxes.append(_rescale(found, view.size, size))
+        scores.append(view.scores[view.valid])
+    mean_scores, mean_boxes = (pad(np.mean(each, axis=0), valid.shape) for each in (scores, boxes))
+    return Regions(mean_scores, mean_boxes, valid, np.array(size, np.int32))
 
 
-def _per_image(function: Callable[[PyTree, PyTree], PyTree], mesh: Mesh) -> jax.stages.Wrapped:
-    """Compiles (shared, one image) -> result for a batch that is spread over the mesh."""
-    mapped = jax.vmap(function, in_axes=(None, 0))
-    return jax.jit(
-        jax.shard_map(mapped, mesh=mesh, in_specs=(REPLICATED, SHARDED), out_specs=SHARDED)
-    )
-
-
-def _rescale(boxes: np.ndarray, size: PyTree, new_size: Size) -> Float[np.ndarray, "*N 4"]:
+def _rescale(boxes: np.ndarray, size: Size | np.ndarray, new_size: Size) -> np.ndarray:
     return boxes.astype(np.float32) * np.tile(np.divide(new_size, size)[::-1], 2).astype(np.float32)
 
 
-def _in_original(detections: PyTree, size: np.ndarray, record: Record) -> Found:
-    boxes = _rescale(detections.boxes, size, record.size).clip(0, np.float32(record.size[::-1] * 2))
-    kept = detections.valid & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    return Found(boxes[kept], detections.scores[kept], detections.labels[kept])
+def _in_original(detections: Sequence[np.ndarray], size: np.ndarray, record: Record) -> Found:
+    boxes, scores, labels, valid = detections
+    boxes = _rescale(boxes, size, record.size).clip(0, np.array(record.size[::-1] * 2, np.float32))
+    kept = valid & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    return Found(boxes[kept], scores[kept], labels[kept])

@@ -51,7 +51,7 @@ class Dance:
         network = self.network(pretrained)
         side = 4 * network.backbone.stride
         size = (side, side)
-        view = make_view(np.zeros((*size, 3), np.uint8), size, size, np.zeros((1, 4)), size, 1)
+        view = make_view(np.zeros((*size, 3), np.uint8), size, size, np.zeros((1, 4)), (*size, 1))
 
         def shapes(tree: Params | None) -> Params:
             return jax.tree.map(lambda x: x.shape, tree)

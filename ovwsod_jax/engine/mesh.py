@@ -2,6 +2,7 @@
 
 import collections
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -61,6 +62,12 @@ def check_batch_size(batch_size: int, mesh: Mesh) -> None:
 def shard(batch: PyTree, mesh: Mesh) -> PyTree:
     """This host's images as its part of a global batch."""
     return jax.make_array_from_process_local_data(NamedSharding(mesh, SHARDED), batch)
+
+
+def per_image(function: Callable[[PyTree, PyTree], PyTree], mesh: Mesh) -> jax.stages.Wrapped:
+    """Compiles (shared, one image) -> result for a batch that is spread over the mesh."""
+    mapped, specs = jax.vmap(function, in_axes=(None, 0)), (REPLICATED, SHARDED)
+    return jax.jit(jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=SHARDED))
 
 
 def replicate(tree: PyTree, mesh: Mesh) -> PyTree:

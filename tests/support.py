@@ -1,0 +1,100 @@
+"""Small helpers that several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from PIL import Image
+from safetensors.numpy import save_file
+
+from ovwsod_jax.engine import checkpoints
+from ovwsod_jax.engine.mesh import AXIS
+
+MAIN = Path(__file__).parent.parent / "main.py"
+
+
+def assert_relative(actual, expected, tolerance):
+    """The largest difference, over the largest expected value, is within `tolerance`."""
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def assert_trees_close(actual, expected, tolerance):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 0, tolerance), actual, expected)
+
+
+def mesh_of(devices):
+    return Mesh(np.array(jax.devices("cpu")[:devices]), (AXIS,))
+
+
+def random_boxes(rng, count, height, width):
+    corners = np.sort(rng.uniform(0, (width, height), (count, 2, 2)), axis=1)
+    return corners.reshape(count, 4).astype(np.float32)
+
+
+def pad_with_nan(array, *extra):
+    widths = [(0, n) for n in extra] + [(0, 0)] * (array.ndim - len(extra))
+    return np.pad(array, widths, constant_values=np.nan)
+
+
+def write_image(path, size=(30, 40), seed=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8)).save(path)
+    return path
+
+
+def write_tiny_dinov2(folder, width=64, depth=2):
+    """Random weights in the layout of transformers."""
+    shapes = {
+        "embeddings.cls_token": (1, 1, width),
+        "embeddings.position_embeddings": (1, 37 * 37 + 1, width),
+    }
+    layers = {"embeddings.patch_embeddings.projection": (width, 3, 14, 14), "layernorm": (width,)}
+    for i in range(depth):
+        block = {f"attention.attention.{n}": (width, width) for n in ("query", "key", "value")}
+        block |= {"attention.output.dense": (width, width), "norm1": (width,), "norm2": (width,)}
+        block |= {"mlp.fc1": (4 * width, width), "mlp.fc2": (width, 4 * width)}
+        layers |= {f"encoder.layer.{i}.{name}": shape for name, shape in block.items()}
+        shapes |= {f"encoder.layer.{i}.layer_scale{j}.lambda1": (width,) for j in (1, 2)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    rng = np.random.default_rng(0)
+    tensors = {
+        name: rng.normal(len(shape) == 1 and "bias" not in name, 0.05, shape).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def flags(overrides):
+    return [f"--config.{name}={value}" for name, value in overrides.items()]
+
+
+def start_main(*arguments, devices=1):
+    """main.py in a process of its own, as a user runs it."""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+    command = [sys.executable, MAIN, *map(str, arguments)]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, text=True)
+
+
+def run_main(*arguments, devices=1):
+    process = start_main(*arguments, devices=devices)
+    out, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return out + errors
+
+
+def logged(workdir):
+    """The lines of metrics.jsonl, timings aside."""
+    lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in line.items() if k != "images_per_second"} for line in lines]
+
+
+def final_params(workdir):
+    return checkpoints.restore_params(workdir, checkpoints.latest_step(workdir))
