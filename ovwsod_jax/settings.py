@@ -9,6 +9,7 @@ import os
 import runpy
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -26,6 +27,7 @@ def defaults() -> ConfigDict:
         name="sgd",
         rate=0.002,
         momentum=0.9,
+        epsilon=1e-6,
         weight_decay=5e-4,
         bias_rate_factor=2.0,
         clip_norm=1.0,
@@ -72,10 +74,17 @@ def load(spec: str, overrides: Mapping[str, str]) -> ConfigDict:
 
 def restore(stored: dict[str, Any], overrides: Mapping[str, str]) -> ConfigDict:
     """A stored config. Fields that were added since then take their method's defaults."""
-    config = importlib.import_module(f"ovwsod_jax.{stored['method']}.settings").defaults()
+    config = module_of(stored["method"], "settings").defaults()
     values = {k: tuple(v) if isinstance(v, list) else v for k, v in flatten(stored)}
     config.update_from_flattened_dict(values)
     return _finish(config, overrides)
+
+
+def module_of(method: str, name: str) -> ModuleType:
+    """A method is a folder of the package with a `method` and a `settings` module."""
+    known = [file.parent.name for file in Path(__file__).parent.glob("*/settings.py")]
+    require(method in known, f"there is no method named {method!r}, only {', '.join(known)}")
+    return importlib.import_module(f"ovwsod_jax.{method}.{name}")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

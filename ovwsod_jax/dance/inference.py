@@ -63,7 +63,7 @@ class Predictor:
     """Runs one image on each device at a time."""
 
     def __init__(self, config: ConfigDict, network: Network, params: Params, mesh: Mesh) -> None:
-        self._config, self._mesh, self._params = config, mesh, replicate(params, mesh)
+        self._config, self._mesh, self.params = config, mesh, replicate(params, mesh)
         settings = config.eval
         threshold = settings.tta_score_threshold if settings.tta else settings.score_threshold
 
@@ -84,11 +84,11 @@ class Predictor:
                 limit=settings.detections,
             )
 
-        self._score, self._select = per_image(score, mesh), per_image(select, mesh)
+        self.score, self.select = per_image(score, mesh), per_image(select, mesh)
 
     def __call__(self, prepared: Prepared) -> Iterator[tuple[int, Found]]:
         for group, regions in self.regions(prepared):
-            found = jax.device_get(self._select(None, shard(stack(regions), self._mesh)))
+            found = jax.device_get(self.select(None, shard(stack(regions), self._mesh)))
             for row, index in enumerate(group):
                 detections = [field[row] for field in found]
                 yield index, _in_original(detections, regions[row].size, prepared.records[index])
@@ -113,7 +113,7 @@ class Predictor:
             return batches
 
         for group, views in zip(groups, prefetch(load, range(len(groups))), strict=True):
-            outputs = jax.device_get([self._score(self._params, view) for view in views])
+            outputs = jax.device_get([self.score(self.params, view) for view in views])
             regions = []
             for row, index in enumerate(group):
                 own = [Regions(*(field[row] for field in output)) for output in outputs]

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import grain
-
 from ovwsod_jax.data.records import Record
 
 
@@ -15,6 +13,8 @@ class Order:
     """
 
     def __init__(self, records: Sequence[Record], batch_size: int, seed: int) -> None:
+        import grain
+
         wide = [record for record in records if record.size[1] > record.size[0]]
         tall = [record for record in records if record.size[1] <= record.size[0]]
         self._wide, self._total, self._batch_size = len(wide), len(records), batch_size

@@ -25,7 +25,7 @@ def read_table(path: Path) -> Dataset:
     images: dict[Path, set[str]] = {}
     spellings: dict[str, str] = {}
     for line, name, text in rows:
-        tags = [" ".join(tag.split()) for tag in re.split(r"[,;|\n]", text) if tag.strip()]
+        tags = _tags(text)
         if not name.strip():
             if tags:
                 raise UserError(f"{path}, line {line}: there are tags but no image")
@@ -34,13 +34,21 @@ def read_table(path: Path) -> Dataset:
         if not image.is_file():
             raise UserError(f"{path}, line {line}: there is no image {image}")
         keys = images.setdefault(image, set())
-        for tag in (unicodedata.normalize("NFC", tag) for tag in tags):
+        for tag in tags:
             key = tag.casefold()
             keys.add(key)
             # Of several spellings the most lower-case wins, whatever the order of the rows.
             spellings[key] = max(tag, spellings.get(key, tag))
     records = [Record.of(i.stem, i, (spellings[key] for key in keys)) for i, keys in images.items()]
     return Dataset(path, tuple(records))
+
+
+def _tags(text: str) -> list[str]:
+    parts = re.split(r"[,;|\n]", unicodedata.normalize("NFC", text))
+    # Brackets and quotes around a tag are those of a list, as pandas writes one in a cell.
+    if re.fullmatch(r"\s*\[.*\]\s*", text, re.DOTALL):
+        parts = [part.strip().strip("[]").strip("'\"") for part in parts]
+    return [" ".join(part.split()) for part in parts if part.strip()]
 
 
 def _delimited_rows(path: Path) -> Iterator[_Row]:

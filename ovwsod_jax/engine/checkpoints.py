@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 from jaxtyping import PyTree
 
 from ovwsod_jax.engine.optimizer import merge
@@ -60,7 +61,7 @@ def restore_optimizer(workdir: Path, step: int, like: PyTree) -> PyTree:
 def _restore(path: Path, like: PyTree = None) -> PyTree:
     try:
         with ocp.PyTreeCheckpointer() as checkpointer:
-            tree = like or checkpointer.metadata(path.absolute()).item_metadata.tree
+            tree = like or checkpointer.handler.metadata(epath.Path(path.absolute())).tree
             as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
             return checkpointer.restore(path.absolute(), item=like, restore_args=as_numpy)
     except Exception as error:  # Orbax wraps storage errors in a bare Exception.

@@ -1,13 +1,13 @@
 """What a method hands the loop, and how a config finds its method."""
 
-import importlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from ml_collections import ConfigDict
 
+from ovwsod_jax import settings
 from ovwsod_jax.data.records import Dataset, Found, Record
 from ovwsod_jax.nets.weights import Params
 
@@ -58,5 +58,4 @@ class Method(Protocol):
 
 
 def create(config: ConfigDict, classes: Sequence[str]) -> Method:
-    module: Any = importlib.import_module(f"ovwsod_jax.{config.method}.method")
-    return module.create(config, classes)
+    return settings.module_of(config.method, "method").create(config, classes)

@@ -27,7 +27,7 @@ def create(config: ConfigDict, steps: int) -> optax.GradientTransformation:
     if config.name == "sgd":
         direction = [decay, optax.trace(config.momentum)]
     else:
-        direction = [optax.scale_by_adam(config.momentum), decay]
+        direction = [optax.scale_by_adam(config.momentum, eps=config.epsilon), decay]
     return optax.chain(
         _clip_each_tensor(config.clip_norm) if config.clip_norm else optax.identity(),
         *direction,

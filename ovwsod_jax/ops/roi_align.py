@@ -1,13 +1,16 @@
 """Exact ROIAlign, as two products: out = A_y . F . A_x^T for each box and channel."""
 
-import jax
+import functools
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ovwsod_jax.ops.padding import zero_outside
 
-_CHUNK_ELEMENTS = 1 << 22
+# The first product's result is far larger than the second's, so it is made a chunk at a time:
+# small enough for a CPU's cache, or large enough to fill an accelerator.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 27
 
 
 def roi_align(
@@ -23,20 +26,40 @@ def roi_align(
     A bin takes ceil(its side in cells) samples per axis, with no upper limit. `size` is the true
     (height, width) of a padded map. Boxes get no gradient.
     """
-    height, width, channels = features.shape
+    height, width, _ = features.shape
     size = jnp.array([height, width]) if size is None else size
     features = zero_outside(features, size)
     cells = lax.stop_gradient(boxes) / stride - 0.5
     rows = _weights(cells[:, 1], cells[:, 3], bins, size[0], height).astype(features.dtype)
     columns = _weights(cells[:, 0], cells[:, 2], bins, size[1], width).astype(features.dtype)
+    return lax.platform_dependent(
+        features,
+        rows,
+        columns,
+        cpu=functools.partial(_products, elements=_CPU_CHUNK),
+        default=functools.partial(_products, elements=_ACCELERATOR_CHUNK),
+    )
+
+
+def _products(
+    features: Float[Array, "H W C"],
+    rows: Float[Array, "R P H"],
+    columns: Float[Array, "R P W"],
+    elements: int,
+) -> Float[Array, "R P P C"]:
+    (height, width, channels), (count, bins, _) = features.shape, rows.shape
 
     def pool(weights: tuple[Array, Array]) -> Array:
-        strips = jnp.einsum("py,yxc->pxc", weights[0], features)
-        return jnp.einsum("qx,pxc->pqc", weights[1], strips)
+        # Plain and batched matrix products in this order need no transposition.
+        strips = weights[0].reshape(-1, height) @ features.reshape(height, -1)
+        return jnp.repeat(weights[1], bins, axis=0) @ strips.reshape(-1, width, channels)
 
-    # The strips are far larger than the result, so only a chunk of them exists at a time.
-    chunk = max(_CHUNK_ELEMENTS // (bins * width * channels), 32)
-    return lax.map(jax.checkpoint(pool), (rows, columns), batch_size=chunk)
+    chunk = max(elements // (bins * width * channels), 4)
+    # A power of two usually divides the count, which spares padding it.
+    chunk = min(1 << chunk.bit_length() - 1, max(count, 1))
+    padding = ((0, -count % chunk), (0, 0), (0, 0))
+    chunks = tuple(jnp.pad(w, padding).reshape(-1, chunk, *w.shape[1:]) for w in (rows, columns))
+    return lax.map(pool, chunks).reshape(-1, bins, bins, channels)[:count]
 
 
 def _weights(

@@ -1,0 +1,33 @@
+import jax
+import numpy as np
+import pytest
+
+from ovwsod_jax.errors import UserError
+from ovwsod_jax.nets import backbones
+from tests.support import assert_relative, write_tiny_dinov2
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-2)])
+def test_dinov2_ignores_its_canvas(tmp_path, dtype, tolerance):
+    params = backbones.load("dinov2", str(write_tiny_dinov2(tmp_path, 128, 3)))["backbone"]
+    canvas, size = np.random.default_rng(0).integers(0, 256, (70, 84, 3), "u1"), np.array([42, 56])
+
+    def run(image, dtype):
+        module = backbones.build("dinov2", params, "imagenet", dtype)
+        return jax.jit(module.apply)({"params": params}, image, size, size)
+
+    padded, grid = run(canvas, dtype)
+    assert grid.tolist() == [3, 4] and padded.shape == (5, 6, 128)
+    assert_relative(padded[:3, :4], run(canvas[:42, :56], "float32")[0], tolerance)
+
+
+def test_wrong_weights_are_named(tmp_path):
+    with pytest.raises(UserError, match=r"holds no model\.safetensors"):
+        backbones.load("vgg16", str(tmp_path))
+    with pytest.raises(UserError, match=r"does not hold VGG16 weights.*features\.0\.weight"):
+        backbones.load("vgg16", str(write_tiny_dinov2(tmp_path)))
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(UserError, match="does not hold DINOv2 weights"):
+        backbones.load("dinov2", str(tmp_path))
+    with pytest.raises(UserError, match="is not a folder"):
+        backbones.load("dinov2", str(tmp_path / "no" / "such"))

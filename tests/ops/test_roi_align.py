@@ -1,0 +1,57 @@
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from ovwsod_jax.ops.roi_align import roi_align
+from tests.support import assert_relative, pad_with_nan, random_boxes
+
+
+def sample_by_sample(start, end, bins, cells):
+    """The share of each cell in each bin of one axis, straight from the definition."""
+    weights, side = np.zeros((bins, cells)), (end - start) / bins
+    for j in range(bins):
+        for i in range(count := math.ceil(side)):
+            x = start + (j + (i + 0.5) / count) * side
+            if -1 <= x <= cells:
+                x = min(max(x, 0), cells - 1)
+                weights[j, int(x)] += (1 - x % 1) / count
+                weights[j, min(int(x) + 1, cells - 1)] += x % 1 / count
+    return weights
+
+
+def test_a_ramp_gives_the_centre_of_each_bin():
+    ramp = np.broadcast_to(np.arange(8.0)[None, :, None], (8, 8, 1))
+    pooled = roi_align(ramp, np.array([[2.0, 2, 14, 14]]), stride=2, bins=2)
+    np.testing.assert_allclose(pooled[0, ..., 0], [[2, 5], [2, 5]], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("height", "width", "padding"), [(9, 31, 0), (9, 31, 4), (1, 2, 3)])
+def test_equals_the_definition_with_its_gradient(height, width, padding):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(height, width, 3)).astype(np.float32)
+    special = [[4, 4, 4, 9], [3, 3, 3.5, 3.5], [9, 9, 2, 2], [-4, -4, 8, 8], [-900, -70, 800, 90]]
+    loose = random_boxes(rng, 40, 4 * height + 24, 4 * width + 24) - 12
+    boxes = np.concatenate([loose, special], dtype=np.float32)
+    cells = boxes.astype(float) / 4 - 0.5
+    rows = np.array([sample_by_sample(b[1], b[3], 3, height) for b in cells])
+    columns = np.array([sample_by_sample(b[0], b[2], 3, width) for b in cells])
+
+    def pool(x, boxes):
+        return roi_align(x, boxes, stride=4, bins=3, size=np.array([height, width]))
+
+    pooled, pull = jax.vjp(pool, pad_with_nan(features, padding, padding), boxes)
+    assert_relative(pooled, np.einsum("rpy,yxc,rqx->rpqc", rows, features, columns), 1e-5)
+    cotangent = rng.normal(size=pooled.shape).astype(np.float32)
+    grad, box_grad = pull(cotangent)
+    expected = np.einsum("rpy,rpqc,rqx->yxc", rows, cotangent, columns)
+    assert_relative(grad, np.nan_to_num(pad_with_nan(expected, padding, padding)), 1e-5)
+    assert not box_grad.any()
+
+
+def test_chunks_change_nothing():
+    rng = np.random.default_rng(0)
+    features, boxes = rng.normal(size=(6, 64, 512)).astype("f"), random_boxes(rng, 75, 6, 64)
+    narrow = roi_align(features[..., :2], boxes, stride=1)
+    assert_relative(roi_align(features, boxes, stride=1)[..., :2], narrow, 1e-6)
