@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
     config.eval.tta_short_sides = (config.heatmaps.short_side,)
 
     config.proposals.search.update(long_side=300, scale=50)
-    config.hgps.update(low=0.4, high=0.6, min_share=0.15)
+    config.hgps.update(low=0.5, high=0.55, min_share=0.15)
     config.loss.update(ignore_below=0.0, weighted=False)
     config.train.update(steps=600, sample_proposals=256, cluster_slots=32, checkpoint_every=200)
     config.optimizer.update(

@@ -27,6 +27,7 @@ from ovwsod_jax.data.records import Record
 _BAGS, _BAG_PATCHES = 16, 512
 _SAMPLE_PATCHES, _PATCH_BATCH = 1 << 17, 2048
 _PRIOR_LOGIT = -3.0
+_NARROWING = 0.3
 
 
 class Linear(NamedTuple):
@@ -84,15 +85,19 @@ class Learner:
     def _learn_tags(self) -> Linear:
         top = max(round(self._recipe.top_share * _BAG_PATCHES), 1)
 
-        def bags(step: int) -> tuple[np.ndarray, np.ndarray]:
+        def bags(step: int) -> tuple[np.ndarray, np.ndarray, float]:
             rng = np.random.default_rng(step)
             chosen = [self._records[i] for i in rng.integers(len(self._records), size=_BAGS)]
             patches = [rng.choice(self._patches(record), _BAG_PATCHES) for record in chosen]
-            return np.stack(patches), np.stack([self._tags(record) for record in chosen])
+            tags = np.stack([self._tags(record) for record in chosen])
+            return np.stack(patches), tags, min(step / (_NARROWING * self._recipe.steps), 1.0)
 
-        def loss(logits: Float[Array, "B T C"], tags: Bool[Array, "B C"]) -> Array:
+        def loss(logits: Float[Array, "B T C"], tags: Bool[Array, "B C"], focus: Array) -> Array:
             logits = logits.mT + _PRIOR_LOGIT
+            # Starting from the best patches would lock onto whichever happened to lead at first,
+            # so the pooling narrows to them from the mean of all.
             best = jax.lax.top_k(logits, top)[0].mean(axis=2)
+            best = focus * best + (1 - focus) * logits.mean(axis=2)
             # Every patch of an image that lacks a tag is a negative.
             absent = jnp.where(tags, 0, jax.nn.softplus(logits).mean(axis=2))
             return jnp.mean(optax.sigmoid_binary_cross_entropy(best, tags) + absent)
@@ -129,13 +134,16 @@ class Learner:
     def _fit(
         self,
         name: str,
-        loss: Callable[[Array, Array], Array],
-        batches: Iterable[tuple[np.ndarray, np.ndarray]],
+        loss: Callable[..., Array],
+        batches: Iterable[tuple],
         outputs: int,
         rate: float,
         decay: float,
     ) -> Linear:
-        """Trains a layer on standardised features, and returns it for raw ones."""
+        """Trains a layer on standardised features, and returns it for raw ones.
+
+        A batch is the features, then the further arguments of `loss`.
+        """
         schedule = optax.cosine_decay_schedule(rate, self._recipe.steps)
         adam = optax.adamw(schedule, weight_decay=decay, mask=lambda _: Linear._make((True, False)))
 
@@ -144,8 +152,8 @@ class Learner:
             return Linear(kernel, layer.bias - self._mean @ kernel)
 
         @jax.jit
-        def update(layer: Linear, state: optax.OptState, x: Array, y: Array) -> tuple:
-            grads = jax.grad(lambda layer: loss(raw(layer)(x), y))(layer)
+        def update(layer: Linear, state: optax.OptState, x: Array, *rest: Array) -> tuple:
+            grads = jax.grad(lambda layer: loss(raw(layer)(x), *rest))(layer)
             updates, state = adam.update(grads, state, layer)
             return optax.apply_updates(layer, updates), state
 

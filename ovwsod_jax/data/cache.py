@@ -1,19 +1,19 @@
 """Derived data, cached in shards under a key of everything it was made from.
 
-A folder holds one kind of data made with one set of settings. Its shards are .npz files, written
-whole or not at all, with the arrays of each entry under `<entry key>/<name>`. The manifest lists
-the settings and the keys in each shard.
+A folder holds one kind of data made with one set of settings. Its shards are safetensors files,
+written whole or not at all, with the arrays of each entry under `<entry key>/<name>`. The manifest
+lists the settings and the keys in each shard.
 """
 
 import contextlib
 import json
 import logging
-import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 from tqdm import tqdm
 
 from ovwsod_jax.data.records import Record
@@ -49,7 +49,7 @@ class Store:
             listed = json.loads(self._manifest.read_text(encoding="utf-8"))["shards"]
         self._shards: dict[str, list[str]] = {}
         self._index: dict[str, str] = {}
-        for path in sorted(self.folder.glob("*.npz")):
+        for path in sorted(self.folder.glob("*.safetensors")):
             # Shards of a run that was killed, or is still going, are not in the manifest yet.
             self._add(path.name, listed.get(path.name) or _keys_in(path))
 
@@ -57,10 +57,10 @@ class Store:
         key = self.key(record)
         path = self.folder / self._index[key]
         try:
-            with path.open("rb") as file, np.load(file) as shard:
-                names = [name for name in shard.files if name.startswith(f"{key}/")]
-                return {name.partition("/")[2]: shard[name] for name in names}
-        except (zipfile.BadZipFile, EOFError, ValueError) as error:
+            with safetensors.safe_open(path, framework="np") as shard:
+                names = [name for name in shard.offset_keys() if name.startswith(f"{key}/")]
+                return {name.partition("/")[2]: shard.get_tensor(name) for name in names}
+        except safetensors.SafetensorError as error:
             raise UserError(f"{path} is damaged; delete it and it will be made again") from error
 
     def key(self, record: Record) -> str:
@@ -93,12 +93,14 @@ class Store:
         return self
 
     def _write(self, entries: dict[str, Entry]) -> None:
-        name = f"{digest(list(entries))}.npz"
-        arrays: dict[str, Any] = {
-            f"{key}/{field}": array for key in entries for field, array in entries[key].items()
+        name = f"{digest(list(entries))}.safetensors"
+        arrays = {
+            f"{key}/{field}": np.ascontiguousarray(array)
+            for key, entry in entries.items()
+            for field, array in entry.items()
         }
-        with replacing(self.folder / name) as temporary, temporary.open("wb") as file:
-            np.savez(file, **arrays)
+        with replacing(self.folder / name) as temporary:
+            temporary.write_bytes(safetensors.numpy.save(arrays))
         self._add(name, list(entries))
 
     def _add(self, shard: str, keys: list[str]) -> None:
@@ -107,6 +109,8 @@ class Store:
 
 
 def _keys_in(path: Path) -> list[str]:
-    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as shard:
-        return list(dict.fromkeys(name.partition("/")[0] for name in shard.namelist()))
-    return []
+    try:
+        with safetensors.safe_open(path, framework="np") as shard:
+            return list(dict.fromkeys(name.partition("/")[0] for name in shard.offset_keys()))
+    except safetensors.SafetensorError:
+        return []

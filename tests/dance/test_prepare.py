@@ -92,7 +92,7 @@ def test_a_changed_tag_relearns_every_heatmap(dataset, tiny, tmp_path):
         changed = Dataset(tmp_path, (Record.of("0", first.path, tags), *rest))
         prepare.for_training(config, changed, dataset.classes)
     kinds = ("proposals", "features", "heatmaps", "clusters")
-    assert [len(list((tmp_path / kind).rglob("*.npz"))) for kind in kinds] == [1, 1, 2, 2]
+    assert [len(list((tmp_path / kind).rglob("*.safetensors"))) for kind in kinds] == [1, 1, 2, 2]
 
 
 def test_one_tag_on_every_image_is_refused(dataset, tiny):

@@ -25,7 +25,7 @@ def computed(root, records, settings=None):
 
 def test_only_what_changed_is_computed(tmp_path):
     assert len(computed(tmp_path, RECORDS)) == 150
-    assert len(list(tmp_path.rglob("*.npz"))) == 3
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 3
     assert computed(tmp_path, RECORDS[::-1]) == []
     assert computed(tmp_path, [dataclasses.replace(RECORDS[7], digest="999"), RECORDS[8]]) == ["7"]
     assert len(computed(tmp_path, RECORDS, {"scale": 2})) == 150
@@ -44,7 +44,7 @@ def test_an_interrupted_fill_continues(tmp_path):
 
 def test_a_damaged_shard_is_named_and_can_be_deleted(tmp_path):
     computed(tmp_path, RECORDS[:3])
-    shard = next(tmp_path.rglob("*.npz"))
+    shard = next(tmp_path.rglob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:99])
     with pytest.raises(UserError, match=f"{shard.name} is damaged"):
         computed(tmp_path, RECORDS[:3])
