@@ -12,7 +12,9 @@ from ovwsod_jax import workdir as runs
 from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.records import Dataset, Found, Record
 from ovwsod_jax.data.sources import find_images, read_dataset
-from ovwsod_jax.engine import checkpoints, loop, mesh as meshes, method as methods
+from ovwsod_jax.engine import checkpoints, loop
+from ovwsod_jax.engine import mesh as meshes
+from ovwsod_jax.engine import method as methods
 from ovwsod_jax.engine.method import Method
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.evaluation import voc

@@ -79,7 +79,8 @@ class TrainingBatches:
         self._config, self._prepared, self._classes = config, prepared, classes
         self._source = Source(config, prepared)
         self._order = Order(prepared.records, config.train.batch_size, config.seed)
-        self._most = min(config.train.sample_proposals or np.inf, config.proposals.limit)
+        limit = config.proposals.limit
+        self._most = min(config.train.sample_proposals or limit, limit)
         needs = [self._plan(step)[2] for step in range(min(config.train.steps, _PLANNED_STEPS))]
         if config.train.steps > _PLANNED_STEPS:
             needs += self._worst_needs()

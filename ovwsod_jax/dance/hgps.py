@@ -91,4 +91,4 @@ class Hgps:
 
 
 def _inside(inner: np.ndarray, outer: np.ndarray) -> np.ndarray:
-    return ((inner[..., :2] >= outer[..., :2]) & (inner[..., 2:] <= outer[..., 2:])).all(axis=-1)
+    return np.all((inner - outer) * (1, 1, -1, -1) >= 0, axis=-1)

@@ -68,9 +68,7 @@ class Predictor:
         threshold = settings.tta_score_threshold if settings.tta else settings.score_threshold
 
         def score(params: Params, view: View) -> PyTree:
-            scores, boxes = predictions(
-                network.apply({"params": params}, view), view.boxes, view.valid
-            )
+            scores, boxes = predictions(network.logits(params, view), view.boxes, view.valid)
             return scores, boxes, view.valid, view.size
 
         def select(_: None, regions: PyTree) -> Detections:

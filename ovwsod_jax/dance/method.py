@@ -1,6 +1,5 @@
 """DANCE as the object that the loop takes."""
 
-import functools
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -73,11 +72,11 @@ class Dance:
         self, params: Params, batch: Batch, key: PRNGKeyArray
     ) -> tuple[dict[str, Term], dict[str, Array]]:
         network = self.network(params)
-        losses = functools.partial(image_losses, **self._config.loss.to_dict())
+        options = self._config.loss.to_dict()
 
         def one(image: Batch) -> dict[str, Ratio]:
-            logits = network.apply({"params": params}, image.view)
-            return losses(logits, image.view.boxes, image.view.valid, image.given)
+            logits = network.logits(params, image.view)
+            return image_losses(logits, image.view.boxes, image.view.valid, image.given, **options)
 
         ratios, given = jax.vmap(one)(batch), batch.given
         counters = {

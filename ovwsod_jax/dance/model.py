@@ -1,5 +1,7 @@
 """The DANCE network, for one image: backbone, pooler, box head and heads."""
 
+from typing import cast
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -63,6 +65,10 @@ class Network(nn.Module):
             features, size = view.image, view.size // self.backbone.stride
         boxes = jnp.where(view.valid[:, None], view.boxes, 0)
         return self.heads(self.box_head(features, size, boxes), view.valid)
+
+    @nn.nowrap
+    def logits(self, params: Params, view: View) -> Logits:
+        return cast(Logits, self.apply({"params": params}, view))
 
 
 def build(model: ConfigDict, num_classes: int, params: Params, dtype: DTypeLike) -> Network:

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from ovwsod_jax.data.cache import Entry, Store
 from ovwsod_jax.data.canvases import pad
@@ -55,7 +55,7 @@ class FeatureStore(Store):
         copies = [jax.device_put(params, device) for device in devices]
 
         @jax.jit
-        def encode(params: Params, image: Array, size: Array) -> tuple[Array, Array]:
+        def encode(params: Params, image: Array, size: Array) -> PyTree:
             features, grid = module.apply({"params": params}, image, size, size)
             return features.astype(np.float16), grid
 

@@ -1,7 +1,7 @@
 """Host work on all cores, in order, with a bounded look-ahead."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -14,7 +14,7 @@ def cores() -> int:
 
 def prefetch(
     function: Callable[[Item], Result], items: Sequence[Item], threads: int = 0
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Maps `function` over `items` in Grain's threads, one per core unless told.
 
     Pillow, OpenCV and NumPy release the interpreter lock, so threads do run side by side.

@@ -23,13 +23,13 @@ _log = logging.getLogger(__name__)
 
 def start(platform: str | None, cache: Path) -> Mesh:
     """A mesh of all devices. A `platform` that cannot be had is an error, never the CPU."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if platform:
         name = "cuda" if platform == "gpu" else platform
         jax.config.update("jax_platforms", ",".join(dict.fromkeys([name, "cpu"])))
-    asked = (jax.config.jax_platforms or "").partition(",")[0]
+    asked = (jax.config.values["jax_platforms"] or "").partition(",")[0]
     try:
         devices = jax.devices(asked or None)
     except (RuntimeError, AssertionError) as error:

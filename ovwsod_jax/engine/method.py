@@ -20,11 +20,11 @@ class Term(NamedTuple):
     """A loss term before normalisation, with one entry per image on this device.
 
     Consecutive images of the global batch form blocks of `block_size`. The term's value is the
-    mean over blocks of sum(total) / sum(count), wherever a block's images lie.
+    mean over blocks of sum(total) / sum(weight), wherever a block's images lie.
     """
 
     total: Float[Array, " B"]
-    count: Float[Array, " B"]
+    weight: Float[Array, " B"]
     block_size: int
 
 

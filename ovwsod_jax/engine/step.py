@@ -31,9 +31,9 @@ def block_mean(term: Term) -> Float[Array, ""]:
     local = len(term.total)
     blocks = -(-local * lax.axis_size(AXIS) // term.block_size)
     block = (lax.axis_index(AXIS) * local + jnp.arange(local)) // term.block_size
-    sums = jax.ops.segment_sum(jnp.stack([term.total, term.count], axis=1), block, blocks)
-    total, count = lax.psum(sums, AXIS).T
-    return jnp.mean(total / jnp.where(count > 0, count, 1))
+    sums = jax.ops.segment_sum(jnp.stack([term.total, term.weight], axis=1), block, blocks)
+    total, weight = lax.psum(sums, AXIS).T
+    return jnp.mean(total / jnp.where(weight > 0, weight, 1))
 
 
 def sharded_loss(loss: Loss, mesh: Mesh) -> Callable[..., tuple[Array, Metrics]]:

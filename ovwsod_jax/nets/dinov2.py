@@ -1,6 +1,6 @@
 """DINOv2 (small, base or large) as a backbone, on a padded canvas."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -44,8 +44,8 @@ class _Block(nn.Module):
             return y * self.param(name, nn.initializers.ones, (width,))
 
         y = nn.LayerNorm(name="norm1")(x)
-        heads = [dense(n, y).reshape(tokens, -1, _HEAD_WIDTH) for n in ("query", "key", "value")]
-        y = jax.nn.dot_product_attention(*heads, mask=valid[None, None])
+        q, k, v = (dense(n, y).reshape(tokens, -1, _HEAD_WIDTH) for n in ("query", "key", "value"))
+        y = jax.nn.dot_product_attention(q, k, v, mask=valid[None, None])
         x += scaled("scale1", dense("out", y.reshape(tokens, width)))
         y = dense("fc1", nn.LayerNorm(name="norm2")(x), 4 * width)
         return x + scaled("scale2", dense("fc2", nn.gelu(y, approximate=False))), None
@@ -98,7 +98,7 @@ def _bicubic(size: Int[Array, ""], room: int) -> Float[Array, "room 37"]:
     return jnp.sum(weights[..., None] * jax.nn.one_hot(cells, _TRAINED_GRID), axis=1)
 
 
-def dimensions(params: Params) -> dict[str, int]:
+def dimensions(params: Params) -> dict[str, Any]:
     depth, width = params["blocks"]["scale1"].shape
     return {"width": width, "depth": depth}
 

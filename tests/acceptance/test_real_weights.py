@@ -1,0 +1,70 @@
+"""The backbones with the hub's weights, against PyTorch's implementations."""
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from ovwsod_jax.dance.model import BoxHead
+from ovwsod_jax.data.canvases import pad
+from ovwsod_jax.data.images import read_image, resize
+from ovwsod_jax.data.sources import read_dataset
+from ovwsod_jax.nets import backbones
+from ovwsod_jax.nets.weights import locate
+from tests.support import assert_relative
+
+pytestmark = pytest.mark.acceptance
+
+SIZE = np.array([154, 224])
+
+
+@pytest.fixture
+def run(cache):
+    """Our map of a padded image, the parameters, and the image as PyTorch's models take it."""
+    import torch
+
+    image = resize(read_image(read_dataset("scenes://test/5", cache).records[0].path), tuple(SIZE))
+    scaled = (image / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+
+    def run(name, source):
+        params = backbones.load(name, source)
+        module = backbones.build(name, params["backbone"], "imagenet", "float32")
+        inputs = pad(image, SIZE + 28), SIZE, SIZE
+        features, (h, w) = jax.jit(module.apply)({"params": params["backbone"]}, *inputs)
+        return features[:h, :w], params, torch.tensor(scaled).float().permute(2, 0, 1)[None]
+
+    with torch.no_grad():
+        yield run
+
+
+@pytest.mark.parametrize("source", ["facebook/dinov2-small", "facebook/dinov2-base"])
+def test_dinov2_matches_transformers(run, source):
+    from transformers import Dinov2Model
+
+    ours, _, pixels = run("dinov2", source)
+    theirs = Dinov2Model.from_pretrained(source)(pixels).last_hidden_state[0, 1:]
+    assert_relative(ours, theirs.reshape(ours.shape).numpy(), 1e-4)
+
+
+def test_vgg16_with_fc6_and_fc7_matches_torchvision(run):
+    import torch
+    import torchvision
+
+    ours, params, pixels = run("vgg16", "timm/vgg16.tv_in1k")
+    model = torchvision.models.vgg16().eval()
+    names = {"pre_logits.fc1": "classifier.0", "pre_logits.fc2": "classifier.3"}
+    for name, value in load_file(locate("timm/vgg16.tv_in1k")).items():
+        layer, _, part = name.rpartition(".")
+        if layer != "head.fc":
+            target = model.get_parameter(f"{names.get(layer, layer)}.{part}")
+            target.copy_(torch.tensor(value).reshape(target.shape))
+    model.features[23].stride = 1
+    for i in (17, 19, 21, 24, 26, 28):
+        model.features[i].dilation = model.features[i].padding = (2, 2)
+    maps = model.features[:30](pixels)
+    assert_relative(ours, maps[0].permute(1, 2, 0).numpy(), 1e-4)
+
+    boxes = np.array([[0, 0, 224, 154], [30, 20, 130, 99]], np.float32)
+    pooled = torchvision.ops.roi_pool(maps, [torch.tensor(boxes)], 7, 1 / 8)
+    head = BoxHead(8).apply({"params": params["box_head"]}, ours, np.array(ours.shape[:2]), boxes)
+    assert_relative(head, model.classifier[:5](pooled.flatten(1)).numpy(), 1e-4)

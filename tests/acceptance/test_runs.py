@@ -1,0 +1,80 @@
+"""Whole runs with real weights, from an empty cache."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from tests.support import MAIN, assert_trees_close, final_params, flags, logged, run_main
+
+pytestmark = pytest.mark.acceptance
+
+
+def train(config, workdir, overrides, devices=1):
+    run_main(f"--config={config}", f"--workdir={workdir}", *flags(overrides), devices=devices)
+    return workdir
+
+
+def test_make_demo_in_a_fresh_clone(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("MAKEFLAGS", raising=False)
+    subprocess.run(["git", "clone", "-q", MAIN.parent, tmp_path / "clone"], check=True)
+    start = time.monotonic()
+    output = subprocess.check_output(["make", "demo"], cwd=tmp_path / "clone", text=True)
+    seconds, score = time.monotonic() - start, float(output.split("test mAP: ")[1].split()[0])
+    print(f"make demo: {score} mAP in {seconds:.0f} s")
+    assert score >= 70 and seconds < 600
+    assert list((tmp_path / "clone" / output.split("pictures: ")[1].split()[0]).glob("*.jpg"))
+
+
+def test_dance_small_on_voc(voc_lists, tmp_path):
+    data = {"data.train": voc_lists / "trainval.txt", "data.eval": voc_lists / "test.txt"}
+    start = time.monotonic()
+    workdir = train("dance_small", tmp_path / "run", data | {"data.cache": tmp_path / "cache"})
+    seconds, scores = time.monotonic() - start, json.loads((workdir / "eval.json").read_text())
+    print(f"dance_small: {scores['mAP']:.1f} mAP, {scores['CorLoc']:.1f} CorLoc, {seconds:.0f} s")
+    assert scores["mAP"] >= 45 and seconds < 25 * 60
+
+
+def test_dance_voc07_learns_at_full_width(voc_lists, cache, tmp_path):
+    overrides = {"data.train": voc_lists / "trainval.txt", "data.eval": "", "data.cache": cache}
+    overrides |= {"train.steps": 20, "train.batch_size": 2, "train.short_sides": 320}
+    lines = logged(train("dance_voc07", tmp_path, overrides | {"train.log_every": 1}))
+    first, last = np.reshape([line["loss"] for line in lines], (4, 5)).mean(axis=1)[[0, -1]]
+    print(f"dance_voc07: mean loss {first:.2f} in steps 1 to 5, {last:.2f} in 16 to 20")
+    assert last < 0.8 * first
+    assert final_params(tmp_path)["box_head"]["fc1"]["kernel"].shape == (25088, 4096)
+
+
+@pytest.mark.parametrize("config", ["dance_small", "dance_voc07"])
+def test_four_devices_on_real_photographs(config, voc_lists, cache, tmp_path):
+    overrides = {"data.train": voc_lists / "trainval.txt", "data.eval": "", "data.cache": cache}
+    overrides |= {"precision": "float32", "train.steps": 10, "train.log_every": 1}
+    if config == "dance_voc07":
+        overrides |= {"train.batch_size": 4, "train.short_sides": 160, "proposals.limit": 256}
+    one, four = (train(config, tmp_path / str(n), overrides, devices=n) for n in (1, 4))
+    losses = [[{k: v for k, v in x.items() if "loss" in k} for x in logged(w)] for w in (one, four)]
+    assert_trees_close(*losses, 1e-4)
+    assert_trees_close(final_params(four), final_params(one), 1e-4)
+
+
+def test_never_slower_than_pytorch(tmp_path):
+    script = MAIN.parent / "benchmarks/run.py"
+    subprocess.run([sys.executable, script, f"--json={tmp_path / 'rows.json'}"], check=True)
+    rows = json.loads((tmp_path / "rows.json").read_text())
+    assert len(rows) == 6
+    assert [row["name"] for row in rows if row["ours_s"] > row["baseline_s"]] == []
+
+
+def test_the_wheel_holds_one_package_with_its_configs(tmp_path):
+    pip = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, MAIN.parent]
+    subprocess.run(pip, check=True)
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "wheel", "zip")
+    assert [p.name for p in (tmp_path / "wheel").iterdir() if "dist-info" not in p.name] == [
+        "ovwsod_jax"
+    ]
+    assert (tmp_path / "wheel/ovwsod_jax/configs/dance_small.py").is_file()
