@@ -41,11 +41,7 @@ def train(config: ConfigDict, workdir: Path, platform: str | None = None) -> dic
     splits = _read_splits(config)
     run = runs.Run(config, splits["train"].classes, splits["train"].digest)
     method = methods.create(config, run.classes)
-    if checkpoints.latest_step(workdir) is not None:
-        runs.check_continues(workdir, run)
-    elif (workdir / "config.json").exists():
-        runs.read(workdir, {})  # Someone else's file of that name is not ours to replace.
-    runs.write(workdir, run)
+    runs.claim(workdir, run, has_checkpoint=checkpoints.latest_step(workdir) is not None)
     _prepare(method, splits)
     loop.train(method, config, mesh, workdir)
     return _evaluate(method, run, mesh, workdir, splits) if "eval" in splits else {}
@@ -67,7 +63,7 @@ def evaluate(
             if dataset.digest != run.train_digest:
                 raise UserError("the training set has changed")
             splits |= {"train": dataset} if dataset.read_objects else {}
-        except UserError as error:
+        except (UserError, OSError) as error:
             _log.warning("no CorLoc: %s", error)
     method = methods.create(config, run.classes)
     _prepare(method, splits)

@@ -13,6 +13,8 @@ from ovwsod_jax.files import write_json
 
 FORMAT_VERSION = 1
 
+_OUTPUTS = ("checkpoints", "frozen", "metrics.jsonl", "eval.json", "results", "results.tar.gz")
+
 # Fields that do not change what is learnt. The training set is compared by its content instead.
 _FREE = (
     "data.train",
@@ -32,7 +34,14 @@ class Run(NamedTuple):
     train_digest: str
 
 
-def write(workdir: Path, run: Run) -> None:
+def claim(workdir: Path, run: Run, has_checkpoint: bool) -> None:
+    """Writes config.json, unless the run would then overwrite another's work."""
+    if (workdir / "config.json").exists():
+        earlier = read(workdir, {})
+        if has_checkpoint:
+            _check_continues(workdir, earlier, run)
+    elif taken := [name for name in _OUTPUTS if (workdir / name).exists()]:
+        raise UserError(f"{workdir} is not a work directory, and its {taken[0]} is in the way")
     stored = run._asdict() | {"config": run.config.to_dict()}
     write_json(workdir / "config.json", {"format_version": FORMAT_VERSION} | stored)
 
@@ -55,9 +64,7 @@ def read(workdir: Path, overrides: Mapping[str, str]) -> Run:
     return run
 
 
-def check_continues(workdir: Path, run: Run) -> None:
-    """Refuses a run that is not the one whose checkpoints are in `workdir`."""
-    stored = read(workdir, {})
+def _check_continues(workdir: Path, stored: Run, run: Run) -> None:
     before = dict(settings.flatten(stored.config.to_dict()))
     changes = [
         f"{name} was {before.get(name)!r}, not {value!r}"

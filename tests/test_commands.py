@@ -137,6 +137,15 @@ def test_a_mistake_is_one_line_and_loses_nothing(trained, tiny, change, message,
     assert before == {file: file.read_bytes() for file in trained.rglob("*") if file.is_file()}
 
 
+@pytest.mark.parametrize("name", ["config.json", "frozen/peas.jpg"])
+def test_a_folder_of_other_things_is_left_alone(tiny, tmp_path, name, capsys):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    assert main(command(tmp_path, tiny)) == 1
+    assert "a work directory" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == "{}"
+
+
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="there is a GPU")
 def test_a_missing_accelerator_is_an_error(tiny, tmp_path):
     process = support.start_main(*command(tmp_path, tiny), "--platform=gpu")

@@ -11,7 +11,9 @@ ROOT = Path(__file__).parent.parent
 SHIPPED = [file.stem for file in (ROOT / "configs").glob("[!_]*.py")]
 
 
-@pytest.mark.parametrize("name", [*SHIPPED, "dance_voc07.py:regress", "dance_voc12:wsbdn"])
+@pytest.mark.parametrize(
+    "name", [*SHIPPED, "dance_voc07.py:regress", "dance_voc12:wsbdn", "dance_voc07:first_revision"]
+)
 def test_shipped_configs_are_valid_and_survive_json(name):
     config = settings.load(name, {})
     method.create(config, ["a"])

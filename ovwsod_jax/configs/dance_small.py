@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     config.model.update(
         backbone="dinov2", weights=config.heatmaps.weights, cache_features=True, regress=True
     )
-    config.model.box_head.update(pooler="mean", bins=5, context=1 / 3, channels=96, width=384)
+    config.model.box_head.update(pooler="mean", bins=5, context=0.125, channels=96, width=384)
     # The heatmaps' scale, so that one pass of the backbone serves both.
     config.data.long_side = config.heatmaps.long_side
     config.train.short_sides = (config.heatmaps.short_side,)
@@ -25,7 +25,7 @@ def get_config() -> ConfigDict:
     config.proposals.search.update(long_side=300, scale=50)
     config.hgps.update(low=0.5, high=0.55, min_share=0.15)
     config.loss.update(ignore_below=0.0, weighted=False)
-    config.train.update(steps=600, sample_proposals=256, cluster_slots=32, checkpoint_every=200)
+    config.train.update(steps=1000, sample_proposals=256, cluster_slots=32, checkpoint_every=200)
     config.optimizer.update(
         name="adamw", rate=1e-3, weight_decay=0.05, bias_rate_factor=1.0, schedule="cosine"
     )

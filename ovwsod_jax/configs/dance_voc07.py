@@ -13,6 +13,13 @@ from ovwsod_jax.dance.settings import defaults
 VARIANTS = {
     "regress": {"model.stages": 4, "model.regress": True},
     "wsbdn": {"model.stages": 0, "eval.score_threshold": 1e-9, "eval.nms_threshold": 0.5},
+    # The authors' code as it was when they published their figures.
+    "first_revision": {
+        "optimizer.clip_norm": 0.0,
+        "hgps.min_area": 0,
+        "hgps.min_pixels": 50,
+        "eval.tta_short_sides": (480, 576, 672, 768, 864, 960, 1056, 1152),
+    },
 }
 
 

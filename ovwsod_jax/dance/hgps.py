@@ -27,6 +27,7 @@ class Hgps:
       high: Heat at or above this marks the core of one object.
       enlarge: How much larger than its outline a proposal may be.
       min_area: Regions with a smaller box are discarded.
+      min_pixels: So are those of fewer pixels.
       min_share: So are those with a box under this share of the largest at their threshold.
     """
 
@@ -34,6 +35,7 @@ class Hgps:
     high: float = 0.8
     enlarge: float = 1.2
     min_area: int = 40
+    min_pixels: int = 0
     min_share: float = 0.0
 
     def __call__(
@@ -81,7 +83,8 @@ class Hgps:
         spans = [(x.start, y.start, x.stop, y.stop) for y, x in ndimage.find_objects(regions)]
         boxes = np.array(spans, int).reshape(-1, 4)
         areas = area(boxes)
-        kept = np.flatnonzero(areas >= max(self.min_area, self.min_share * areas.max(initial=0)))
+        large = areas >= max(self.min_area, self.min_share * areas.max(initial=0))
+        kept = np.flatnonzero(large & (np.bincount(regions[mask])[1:] >= self.min_pixels))
         return regions, kept + 1, boxes[kept]
 
     def _enlarged(self, boxes: _Boxes, size: tuple[int, ...]) -> _Boxes:

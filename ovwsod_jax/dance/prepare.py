@@ -57,7 +57,8 @@ def for_training(config: ConfigDict, dataset: Dataset, classes: Sequence[str]) -
 
 def for_evaluation(config: ConfigDict, dataset: Dataset) -> Prepared:
     boxes = _proposals(config, dataset, dataset.records, config.proposals.eval_file)
-    return Prepared(dataset.records, boxes, _model_features(config, dataset.records))
+    features = None if config.eval.tta else _model_features(config, dataset.records)
+    return Prepared(dataset.records, boxes, features)
 
 
 def searched(config: ConfigDict, records: Sequence[Record], cache: Path) -> Store:

@@ -38,7 +38,9 @@ def defaults() -> ConfigDict:
             recipe=dict(steps=600, top_share=0.02, sharpness=10.0, walk=3, sure=0.75, unsure=0.5),
         )
     )
-    config.hgps = ConfigDict(dict(low=0.3, high=0.8, enlarge=1.2, min_area=40, min_share=0.0))
+    config.hgps = ConfigDict(
+        dict(low=0.3, high=0.8, enlarge=1.2, min_area=40, min_pixels=0, min_share=0.0)
+    )
     config.loss = ConfigDict(dict(ignore_below=0.1, weighted=True))
     config.train.update(
         short_sides=tuple(range(480, 1153, 32)), block_size=2, sample_proposals=0, cluster_slots=128

@@ -44,7 +44,7 @@ def read_table(path: Path) -> Dataset:
 
 
 def _tags(text: str) -> list[str]:
-    parts = re.split(r"[,;|\n]", unicodedata.normalize("NFC", text))
+    parts = re.split(r"[,;|\n]", unicodedata.normalize("NFC", text.replace("\0", "")))
     # Brackets and quotes around a tag are those of a list, as pandas writes one in a cell.
     if re.fullmatch(r"\s*\[.*\]\s*", text, re.DOTALL):
         parts = [part.strip().strip("[]").strip("'\"") for part in parts]

@@ -1,5 +1,6 @@
 """Orbax checkpoints: the trained state per step, and the frozen parameters once."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,10 @@ class Writer:
         self._manager.close()
 
     def save_frozen(self, frozen: Params) -> None:
+        shutil.rmtree(self._frozen, ignore_errors=True)  # Left by a run that saved no step.
         if frozen:
             with ocp.StandardCheckpointer() as checkpointer:
-                checkpointer.save(self._frozen, frozen, force=True)
+                checkpointer.save(self._frozen, frozen)
 
     def save(self, step: int, state: State) -> None:
         items = {name: ocp.args.StandardSave(tree) for name, tree in state._asdict().items()}

@@ -19,12 +19,13 @@ def test_matches_the_authors(reference):
             np.testing.assert_array_equal(actual, case[field], err_msg=f"{name}/{field}")
 
 
-def test_min_share_drops_specks():
+@pytest.mark.parametrize("hgps", [Hgps(min_share=0.1), Hgps(min_pixels=81)])
+def test_specks_are_dropped(hgps):
     heat = np.zeros((60, 80))
     heat[5:45, 5:45] = heat[50:58, 60:70] = 1
     proposals = Proposals.plain(np.array([[0, 0, 80, 60]]), np.ones(1))
     assert len(Hgps()(proposals, [(3, heat)]).cluster_classes) == 2
-    found = Hgps(min_share=0.1)(proposals, [(3, heat)])
+    found = hgps(proposals, [(3, heat)])
     assert found.boxes[found.cluster_members[0]].tolist() == [[5, 5, 45, 45]]
     assert found.cluster_classes.tolist() == [3]
 
