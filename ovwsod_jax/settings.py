@@ -27,7 +27,7 @@ def defaults() -> ConfigDict:
         name="sgd",
         rate=0.002,
         momentum=0.9,
-        epsilon=1e-6,
+        epsilon=1e-8,
         weight_decay=5e-4,
         bias_rate_factor=2.0,
         clip_norm=1.0,

@@ -30,4 +30,6 @@ def get_config() -> ConfigDict:
         name="adamw", rate=1e-3, weight_decay=0.05, bias_rate_factor=1.0, schedule="cosine"
     )
     config.optimizer.update(warmup=0.05, warmup_factor=0.1)
+    # Large enough that Adam does not blow rounding noise up into whole steps.
+    config.optimizer.epsilon = 1e-4
     return config

@@ -11,6 +11,9 @@ from ovwsod_jax.ops.padding import zero_outside
 # The first product's result is far larger than the second's, so it is made a chunk at a time:
 # small enough for a CPU's cache, or large enough to fill an accelerator.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 27
+# The result jumps where a bin gains a sample, and where a sample leaves the map. Integer boxes land
+# exactly there, and without this slack, in cells, the compiler's rounding would pick the side.
+_SLACK = 2e-5
 
 
 def roi_align(
@@ -67,28 +70,22 @@ def _weights(
 ) -> Float[Array, "R bins room"]:
     """The share of each cell in each bin, on one axis.
 
-    A bin's samples are evenly spaced, so those between two cells sum in closed form, and the
-    work does not depend on how many there are.
+    A bin's samples are more than half a cell apart, so only the five around a cell can reach it,
+    and the work does not depend on how many there are.
     """
     side = ((end - start) / bins)[:, None, None]
-    count = jnp.ceil(side)
+    count = jnp.ceil(side - _SLACK * (side > 0.5))
     samples = jnp.maximum(count, 1)
     gap = jnp.where(count > 0, side / samples, 1)
     first = start[:, None, None] + jnp.arange(bins)[:, None] * side + gap / 2
-    cell, last = jnp.arange(room), size - 1
+    cell = jnp.arange(room)
+    # Any offset below 1 gives the same sum. An irrational one is never on the edge of the floor.
+    near = jnp.clip(jnp.floor((cell - first) / gap + 2**-0.5), 0, samples - 1)
 
-    def before(x: Array | int) -> Array:
-        return jnp.clip(jnp.ceil((x - first) / gap), 0, jnp.maximum(count, 0))
+    def share(i: Array) -> Array:
+        x = first + i * gap
+        # Samples up to one cell outside the map take the value of its edge.
+        counted = (i >= 0) & (i < count) & (x >= -1 - _SLACK) & (x <= size + _SLACK)
+        return jnp.where(counted, jnp.maximum(1 - jnp.abs(jnp.clip(x, 0, size - 1) - cell), 0), 0)
 
-    def between(left: Array) -> tuple[Array, Array]:
-        """How many samples lie in [left, left + 1), and the sum of their distances from left."""
-        low, high = before(left), before(left + 1)
-        return high - low, (high - low) * (first - left + gap * (low + high - 1) / 2)
-
-    _, rising = between(cell - 1)
-    number, falling = between(cell)
-    # Samples up to one cell outside the map take the value of its edge.
-    under = before(0) - before(-1)
-    over = jnp.clip(jnp.floor((size - first) / gap) + 1, 0, jnp.maximum(count, 0)) - before(last)
-    weight = jnp.where(cell == 0, under, rising) + jnp.where(cell == last, over, number - falling)
-    return jnp.where(cell <= last, weight, 0) / samples
+    return sum(share(near + i) for i in range(-2, 3)) / samples

@@ -21,7 +21,8 @@ def train(config, workdir, overrides, devices=1):
 
 def test_make_demo_in_a_fresh_clone(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    for name in ("HF_HOME", "MAKEFLAGS", "VENV"):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    for name in ("MAKEFLAGS", "VENV"):
         monkeypatch.delenv(name, raising=False)
     subprocess.run(["git", "clone", "-q", MAIN.parent, tmp_path / "clone"], check=True)
     start = time.monotonic()

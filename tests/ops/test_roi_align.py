@@ -1,4 +1,5 @@
 import math
+from fractions import Fraction
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ def sample_by_sample(start, end, bins, cells):
     weights, side = np.zeros((bins, cells)), (end - start) / bins
     for j in range(bins):
         for i in range(count := math.ceil(side)):
-            x = start + (j + (i + 0.5) / count) * side
+            x = start + (j + (i + Fraction(1, 2)) / count) * side
             if -1 <= x <= cells:
                 x = min(max(x, 0), cells - 1)
                 weights[j, int(x)] += (1 - x % 1) / count
@@ -48,6 +49,29 @@ def test_equals_the_definition_with_its_gradient(height, width, padding):
     expected = np.einsum("rpy,rpqc,rqx->yxc", rows, cotangent, columns)
     assert_relative(grad, np.nan_to_num(pad_with_nan(expected, padding, padding)), 1e-5)
     assert not box_grad.any()
+
+
+def test_integer_boxes_exactly_on_a_jump():
+    features = np.random.default_rng(0).normal(size=(1, 6, 1)).astype(np.float32)
+    spans = [(x, x + width) for x in range(-40, 90) for width in (35, 70, 140, 210)]
+    boxes = np.array([(x1, 7, x2, 8) for x1, x2 in spans], np.float32)
+    exact = [[Fraction(x - 7, 14) for x in span] for span in spans]
+    expected = [sample_by_sample(*span, 5, 6) @ features.ravel() for span in exact]
+    pooled = jax.jit(lambda x, b: roi_align(x, b, stride=14, bins=5))(features, boxes)
+    assert_relative(pooled[:, 0, :, 0], np.array(expected), 1e-5)
+
+
+@pytest.mark.parametrize("batch", [1, 3, 8])
+def test_samples_exactly_on_a_cell_count_once(batch):
+    corners = np.random.default_rng(batch).integers(56, 200, (batch, 512, 4))
+    boxes = (corners + (0, 0, 150, 150)).astype(np.float32)
+
+    def pool(boxes):
+        margin = (boxes[:, 2:] - boxes[:, :2]) / 8
+        grown = boxes + jax.numpy.concatenate([-margin, margin], axis=1)
+        return roi_align(np.ones((32, 32, 1), np.float32), grown, stride=14, bins=5)
+
+    np.testing.assert_allclose(jax.jit(jax.vmap(pool))(boxes), 1, rtol=1e-5)
 
 
 def test_chunks_change_nothing():
