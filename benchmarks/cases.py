@@ -13,11 +13,12 @@ from torchvision import ops
 
 from benchmarks import torch_dance
 from ovwsod_jax import settings
-from ovwsod_jax.dance.batches import Batch, stack
+from ovwsod_jax.dance.batches import Batch
 from ovwsod_jax.dance.examples import make_supervision, make_view
 from ovwsod_jax.dance.hgps import Hgps
 from ovwsod_jax.dance.inference import Predictor, Regions
 from ovwsod_jax.dance.method import Dance
+from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.proposals import Proposals
 from ovwsod_jax.engine import optimizer
 from ovwsod_jax.engine.mesh import replicate, shard

@@ -10,7 +10,7 @@ from ovwsod_jax.errors import UserError
 
 _COMMANDS = {
     "train": "prepare what is missing, train or resume, and evaluate (the default)",
-    "prepare": "make only the derived data: proposals, features, heatmaps and clusters",
+    "prepare": "make only the derived data: features, proposals, clusters, concepts, embeddings",
     "eval": "evaluate the latest checkpoint",
     "predict": "find objects in new images",
 }
@@ -53,7 +53,9 @@ def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="ovwsod", description="Object detectors from tagged photographs.", epilog=_EPILOG
+        prog="ovwsod",
+        description="Object detectors from photographs with tags or captions.",
+        epilog=_EPILOG,
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, text in _COMMANDS.items():
@@ -73,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
         if name == "predict":
             add("--out", required=True, type=Path, help="the folder for the results")
             add("--threshold", type=float, default=0.3, help="the lowest score drawn (0.3)")
+            add("--vocabulary", help='for CoDet, the names to detect, as in "cat, teddy bear"')
             add("images", nargs="+", type=Path, metavar="IMAGE_OR_DIR")
     return parser
 
@@ -87,10 +90,19 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     if args.command == "eval":
         commands.evaluate(args.workdir, overrides, args.platform)
     elif config is None:
-        commands.predict(
-            args.workdir, overrides, args.images, args.out, args.threshold, args.platform
-        )
+        options = args.out, args.threshold, args.platform, _names(args.vocabulary)
+        commands.predict(args.workdir, overrides, args.images, *options)
     elif args.command == "prepare":
         commands.prepare(config, args.platform)
     else:
         commands.train(config, args.workdir, args.platform)
+
+
+def _names(text: str | None) -> list[str] | None:
+    from ovwsod_jax.data.records import distinct_names
+
+    if text is None:
+        return None
+    if not (names := distinct_names(text.split(","))):
+        raise UserError('--vocabulary needs names between commas, as in "cat, teddy bear"')
+    return names

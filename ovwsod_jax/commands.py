@@ -17,7 +17,7 @@ from ovwsod_jax.engine import mesh as meshes
 from ovwsod_jax.engine import method as methods
 from ovwsod_jax.engine.method import Method
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.evaluation import voc
+from ovwsod_jax.evaluation import scoring, voc
 from ovwsod_jax.files import write_json
 from ovwsod_jax.nets.weights import Params
 from ovwsod_jax.serving import outputs
@@ -25,12 +25,13 @@ from ovwsod_jax.serving import outputs
 _log = logging.getLogger(__name__)
 
 _PICTURE_THRESHOLD = 0.3
+_HEADLINES = ("mAP", "AP", "AP50", "AP50_base", "AP50_novel", "CorLoc")
 
 
 def prepare(config: ConfigDict, platform: str | None = None) -> None:
     _start(config, platform)
-    splits = _read_splits(config)
-    _prepare(methods.create(config, splits["train"].classes), splits)
+    run, splits = _read_splits(config)
+    _prepare(methods.create(config, run.classes), splits)
     _log.info("the derived data is in %s", config.data.cache)
 
 
@@ -38,8 +39,7 @@ def train(config: ConfigDict, workdir: Path, platform: str | None = None) -> dic
     """Prepares what is missing, trains or resumes, and evaluates if `data.eval` is set."""
     mesh = _start(config, platform)
     meshes.check_batch_size(config.train.batch_size, mesh)
-    splits = _read_splits(config)
-    run = runs.Run(config, splits["train"].classes, splits["train"].digest)
+    run, splits = _read_splits(config)
     method = methods.create(config, run.classes)
     runs.claim(workdir, run, has_checkpoint=checkpoints.latest_step(workdir) is not None)
     _prepare(method, splits)
@@ -53,10 +53,10 @@ def evaluate(
     run = runs.read(workdir, overrides)
     config = run.config
     if not config.data.eval:
-        raise UserError("there is nothing to evaluate on; pass --config.data.eval=<a VOC list>")
+        raise UserError("there is nothing to evaluate on; pass --config.data.eval=<a data set>")
     _latest_step(workdir)
     mesh = _start(config, platform)
-    splits = {"eval": _read_eval(config, run.classes)}
+    splits = {"eval": _read_eval(run)}
     if config.eval.corloc:
         try:
             dataset = read_dataset(config.data.train, Path(config.data.cache))
@@ -77,6 +77,7 @@ def predict(
     out: Path,
     threshold: float = _PICTURE_THRESHOLD,
     platform: str | None = None,
+    vocabulary: Sequence[str] | None = None,
 ) -> None:
     """Writes detections.json and pictures. Unreadable images are reported after the rest."""
     run = runs.read(workdir, overrides)
@@ -90,12 +91,15 @@ def predict(
             _log.warning("%s", error)
             unread += 1
     if records:
-        out.mkdir(parents=True, exist_ok=True)
         mesh = _start(run.config, platform)
         method = methods.create(run.config, run.classes)
-        found = _detect(method, checkpoints.restore_params(workdir, step), mesh, records, None)
-        outputs.write_detections(out / "detections.json", records, found, run.classes)
-        outputs.write_pictures(out, records, found, run.classes, threshold)
+        params, classes = checkpoints.restore_params(workdir, step), vocabulary or run.classes
+        if vocabulary:
+            params = method.with_vocabulary(params, vocabulary)
+        out.mkdir(parents=True, exist_ok=True)
+        found = _detect(method, params, mesh, records, None)
+        outputs.write_detections(out / "detections.json", records, found, classes)
+        outputs.write_pictures(out, records, found, classes, threshold)
         print(f"detections.json and {len(records)} pictures are in {out}")
     if unread:
         raise UserError(f"{unread} of {unread + len(records)} images could not be read")
@@ -108,31 +112,35 @@ def _start(config: ConfigDict, platform: str | None) -> Mesh:
     return meshes.start(platform, Path(config.data.cache))
 
 
-def _read_splits(config: ConfigDict) -> dict[str, Dataset]:
+def _read_splits(config: ConfigDict) -> tuple[runs.Run, dict[str, Dataset]]:
     if not config.data.train:
-        raise UserError("pass the training set as --config.data.train=<a table or a VOC list>")
-    dataset = read_dataset(config.data.train, Path(config.data.cache))
-    if not dataset.tagged:
-        raise UserError(f"no image of {config.data.train} has a tag")
-    counts = len(dataset.tagged), len(dataset.records) - len(dataset.tagged), len(dataset.classes)
-    _log.info("training set: %d images with tags, %d without; %d classes", *counts)
-    splits = {"train": dataset}
-    return splits | {"eval": _read_eval(config, dataset.classes)} if config.data.eval else splits
+        raise UserError("pass the training set as --config.data.train=<a data set>")
+    splits, classes, digest, base_classes = methods.read(config)
+    run = runs.Run(config, classes, digest, base_classes)
+    return run, splits | {"eval": _read_eval(run)} if config.data.eval else splits
 
 
-def _read_eval(config: ConfigDict, classes: Sequence[str]) -> Dataset:
-    dataset = read_dataset(config.data.eval, Path(config.data.cache))
+def _read_eval(run: runs.Run) -> Dataset:
+    source = run.config.data.eval
+    dataset = read_dataset(source, Path(run.config.data.cache))
+    classes = _eval_classes(run, dataset)
     unknown = ", ".join(sorted(set(dataset.classes) - set(classes)))
     if not dataset.read_objects:
-        _log.warning("%s has no boxes, so its detections will not be scored", config.data.eval)
+        _log.warning("%s has no boxes, so its detections will not be scored", source)
     elif not set(dataset.classes) & set(classes):
-        raise UserError(f"{config.data.eval} has none of the classes {', '.join(classes)}")
+        raise UserError(f"{source} has none of the classes {', '.join(classes)}")
     elif unknown:
         _log.warning("not scored, since no training image has them: %s", unknown)
     if dataset.read_objects:
         for record in dataset.records:  # A broken file should stop a run at its start.
             dataset.read_objects(record)
     return dataset
+
+
+def _eval_classes(run: runs.Run, dataset: Dataset) -> Sequence[str]:
+    """A model that takes any words is asked for those of the evaluation set."""
+    is_open = run.base_classes is not None
+    return dataset.vocabulary if is_open and dataset.read_objects else run.classes
 
 
 def _prepare(method: Method, splits: dict[str, Dataset]) -> None:
@@ -157,32 +165,31 @@ def _detect(
 def _evaluate(
     method: Method, run: runs.Run, mesh: Mesh, workdir: Path, splits: dict[str, Dataset]
 ) -> dict[str, float]:
-    settings, classes = run.config.eval, run.classes
+    settings, dataset, trained_on = run.config.eval, splits["eval"], splits.get("train")
     params = checkpoints.restore_params(workdir, _latest_step(workdir))
-    scores: dict[str, float] = {}
+    classes = _eval_classes(run, dataset)
+    if run.base_classes is not None:
+        params = method.with_vocabulary(params, classes)
 
-    def score(name: str, field: str, data: Dataset, records: Sequence[Record], found: list) -> None:
-        truth = [data.read_objects(record) for record in records] if data.read_objects else []
-        if by_class := truth and voc.score(found, truth, classes, settings.rounded):
-            scores.update(voc.summarise(name, {c: getattr(s, field) for c, s in by_class.items()}))
-
-    dataset = splits["eval"]
     found = _detect(method, params, mesh, dataset.records, "eval")
-    score("mAP", settings.metric, dataset, dataset.records, found)
+    scores = scoring.precision(dataset, found, classes, settings.metric, settings.rounded)
     if dataset.source.suffix.lower() == ".txt":
         year, ids = dataset.source.absolute().parents[2].name, [r.id for r in dataset.records]
         voc.write_results(workdir, year, dataset.source.stem, ids, found, classes)
     shown = dataset.records[: settings.pictures]
     outputs.write_pictures(workdir / "pictures", shown, found, classes, _PICTURE_THRESHOLD)
 
-    trained_on = splits.get("train")
     if settings.corloc and trained_on and trained_on.read_objects:
         found = _detect(method, params, mesh, trained_on.tagged, "train")
-        score("CorLoc", "corloc", trained_on, trained_on.tagged, found)
+        scores |= scoring.corloc(trained_on, found, classes, settings.rounded)
+    scores |= method.inspect(params, mesh, dataset, workdir)
+    if run.base_classes is not None:
+        scores |= scoring.base_and_novel(scores, run.base_classes)
 
     write_json(workdir / "eval.json", scores)
-    for name, on in (("mAP", dataset), ("CorLoc", trained_on)):
-        if name in scores and on:
+    for name in _HEADLINES:
+        if name in scores:
+            on = trained_on if name == "CorLoc" and trained_on else dataset
             print(f"{on.source.stem} {name}: {scores[name]:.1f}")
     print(
         f"scores: {workdir / 'eval.json'}" + (f"\npictures: {workdir / 'pictures'}" * bool(shown))

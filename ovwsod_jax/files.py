@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,12 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 def digest(value: Any) -> str:
     """A short name for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def as_file_name(name: str) -> str:
+    """A user's name for something, as part of a file name that no other name gives."""
+    safe = re.sub(r"[^\w -]", "_", name)[:40]
+    return name if safe == name else f"{safe}_{digest(name)}"
 
 
 def file_digest(path: Path) -> str:

@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 from ovwsod_jax.errors import UserError
 
 _SHIPPED = Path(__file__).parent / "configs"
-_DATA_FIELDS = ("data.train", "data.eval", "data.cache")
+_DATA_FIELDS = ("data.train", "data.eval", "data.captions", "data.cache")
 
 
 def defaults() -> ConfigDict:
@@ -29,8 +29,10 @@ def defaults() -> ConfigDict:
         momentum=0.9,
         epsilon=1e-8,
         weight_decay=5e-4,
+        decay_biases=False,
         bias_rate_factor=2.0,
         clip_norm=1.0,
+        clip_value=0.0,
         schedule="step",
         drops=(0.6,),
         warmup=0.01,
@@ -104,7 +106,7 @@ def _finish(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
         fields[name] = _parse(name, text, fields[name])
     # Paths are stored whole, so that a work directory can be used from anywhere.
     for name, value in fields.items():
-        is_path = name in _DATA_FIELDS or name.endswith("file")
+        is_path = name in _DATA_FIELDS or name.endswith(("file", "folder", "workdir"))
         if name.endswith("weights"):
             is_path = Path(value).expanduser().exists()
         if is_path and value and "://" not in value:
@@ -142,6 +144,7 @@ def _check(config: ConfigDict) -> None:
     one_of(config, "eval.metric", "voc07", "voc12")
     within(config, 1, None, "train.steps train.batch_size train.log_every train.checkpoint_every")
     within(config, 0, None, "data.threads eval.pictures optimizer.rate optimizer.clip_norm")
+    within(config, 0, None, "optimizer.clip_value")
     within(config, 0, 1, "optimizer.warmup optimizer.drops optimizer.momentum")
     within(config, 0, 2**31 - 1, "seed")
     require(config.data.cache, "data.cache needs a folder")

@@ -19,10 +19,15 @@ _OUTPUTS = ("checkpoints", "frozen", "metrics.jsonl", "eval.json", "results", "r
 _FREE = (
     "data.train",
     "data.eval",
+    "data.captions",
     "data.cache",
     "data.threads",
     "eval.",
     "proposals.eval_file",
+    "concepts.file",
+    "concepts.wordnet_folder",
+    "text.classes_file",
+    "text.concepts_file",
     "train.log_every",
     "train.checkpoint_every",
 )
@@ -32,6 +37,7 @@ class Run(NamedTuple):
     config: ConfigDict
     classes: Sequence[str]
     train_digest: str
+    base_classes: Sequence[str] | None = None
 
 
 def claim(workdir: Path, run: Run, has_checkpoint: bool) -> None:
@@ -55,7 +61,7 @@ def read(workdir: Path, overrides: Mapping[str, str]) -> Run:
         if stored["format_version"] > FORMAT_VERSION:
             raise UserError(f"{workdir} was written by a newer release; upgrade ovwsod_jax")
         config = settings.restore(stored["config"], overrides)
-        run = Run(config, stored["classes"], stored["train_digest"])
+        run = Run(config, stored["classes"], stored["train_digest"], stored.get("base_classes"))
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is not the config of a work directory: {error!r}") from error
     for name in overrides:
@@ -72,7 +78,7 @@ def _check_continues(workdir: Path, stored: Run, run: Run) -> None:
         if value != before.get(name) and not name.startswith(_FREE)
     ]
     if run.train_digest != stored.train_digest:
-        changes.append("the training images or their tags differ")
+        changes.append("the training images or their labels differ")
     if changes:
         raise UserError(
             f"{workdir} holds another run: {'; '.join(changes[:3])}. Use a new --workdir"

@@ -125,7 +125,7 @@ def test_predict(trained, cache, tmp_path, capsys):
     ("change", "message"),
     [
         ({"optimizer.rate": 0.5}, "holds another run: optimizer.rate was 0.001, not 0.5"),
-        ({"data.train": "scenes://train/13"}, "the training images or their tags differ"),
+        ({"data.train": "scenes://train/13"}, "the training images or their labels differ"),
         ({"data.train": "missing.csv"}, "does not exist"),
         ({"train.batch_size": 6}, "4 devices cannot share a batch of 6 images"),
     ],

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from jaxtyping import Int, PyTree
+from jaxtyping import Int
 from ml_collections import ConfigDict
 
 from ovwsod_jax.dance import examples
 from ovwsod_jax.dance.examples import Supervision, View
 from ovwsod_jax.dance.prepare import Prepared
-from ovwsod_jax.data.canvases import Canvases
+from ovwsod_jax.data.canvases import Canvases, stack
 from ovwsod_jax.data.images import Size, read_image, resize, scaled_size
 from ovwsod_jax.data.order import Order
 from ovwsod_jax.data.proposals import Proposals
@@ -68,10 +67,6 @@ class Source:
             _MOST_CANVASES,
             min_saving,
         )
-
-
-def stack(items: Sequence[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *each: np.stack(each), *items)
 
 
 class TrainingBatches:

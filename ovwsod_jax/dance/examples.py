@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from ovwsod_jax.data.canvases import pad
 from ovwsod_jax.data.images import Size
 from ovwsod_jax.data.proposals import Proposals
+from ovwsod_jax.ops.host_boxes import mirror
 
 
 class View(NamedTuple):
@@ -51,11 +52,6 @@ def scale_proposals(
     boxes = mirror(boxes, new_size[1]) if flip else boxes
     proposals = proposals._replace(boxes=boxes).clipped(new_size)
     return proposals.take(np.arange(min(limit, len(proposals.boxes))))
-
-
-def mirror(boxes: Float[np.ndarray, "*N 4"], width: int) -> Float[np.ndarray, "*N 4"]:
-    x1, y1, x2, y2 = np.moveaxis(boxes, -1, 0)
-    return np.stack([width - x2, y1, width - x1, y2], axis=-1)
 
 
 def sample_proposals(proposals: Proposals, count: int, rng: np.random.Generator) -> Proposals:

@@ -11,17 +11,19 @@ from jaxtyping import Bool, Float, Int, PyTree
 from ml_collections import ConfigDict
 
 from ovwsod_jax.dance import examples
-from ovwsod_jax.dance.batches import Source, stack
+from ovwsod_jax.dance.batches import Source
 from ovwsod_jax.dance.examples import View
 from ovwsod_jax.dance.heads import predictions
 from ovwsod_jax.dance.model import Network
 from ovwsod_jax.dance.prepare import Prepared
-from ovwsod_jax.data.canvases import pad
+from ovwsod_jax.data.canvases import pad, stack
 from ovwsod_jax.data.images import Size, resize
+from ovwsod_jax.data.order import alike_in_shape
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.data.records import Found, Record
 from ovwsod_jax.engine.mesh import per_image, replicate, shard
 from ovwsod_jax.nets.weights import Params
+from ovwsod_jax.ops.host_boxes import mirror, rescale
 from ovwsod_jax.ops.nms import Detections, detect
 
 
@@ -52,9 +54,9 @@ def views_of(
     image, proposals = source.read(record, base), source.proposals(record, base, flip=False)
     resized = functools.cache(lambda size: image if size == base else resize(image, size))
     for i, size in enumerate(sizes):
-        boxes = _rescale(proposals.boxes, base, size)
+        boxes = rescale(proposals.boxes, base, size)
         if i % 2:
-            yield resized(size)[:, ::-1], size, examples.mirror(boxes, size[1])
+            yield resized(size)[:, ::-1], size, mirror(boxes, size[1])
         else:
             yield resized(size), size, boxes
 
@@ -89,15 +91,13 @@ class Predictor:
             found = jax.device_get(self.select(None, shard(stack(regions), self._mesh)))
             for row, index in enumerate(group):
                 detections = [field[row] for field in found]
-                yield index, _in_original(detections, regions[row].size, prepared.records[index])
+                yield index, Found.of(detections, regions[row].size, prepared.records[index])
 
     def regions(self, prepared: Prepared) -> Iterator[tuple[list[int], list[Regions]]]:
         """Groups of record indices, and a `Regions` per device. A short group is filled up."""
-        config, records, devices = self._config, prepared.records, self._mesh.size
+        config, records = self._config, prepared.records
         source = Source(config, prepared._replace(features=None) if config.eval.tta else prepared)
-        order = sorted(range(len(records)), key=lambda i: np.divide(*records[i].size))
-        order += order[-1:] * (-len(order) % devices)
-        groups = [order[start : start + devices] for start in range(0, len(order), devices)]
+        groups = alike_in_shape(records, self._mesh.size)
         needs = [self._needs(source, [records[i] for i in group]) for group in groups]
         canvases = source.canvases([need for each in needs for need in each], min_saving=0.02)
 
@@ -130,19 +130,8 @@ def _average(views: Sequence[Regions], size: Size) -> Regions:
     scores, boxes = [], []
     for i, view in enumerate(views):
         found = view.boxes[view.valid]
-        found = examples.mirror(found, int(view.size[1])) if i % 2 else found
-        boxes.append(_rescale(found, view.size, size))
+        found = mirror(found, int(view.size[1])) if i % 2 else found
+        boxes.append(rescale(found, view.size, size))
         scores.append(view.scores[view.valid])
     mean_scores, mean_boxes = (pad(np.mean(each, axis=0), valid.shape) for each in (scores, boxes))
     return Regions(mean_scores, mean_boxes, valid, np.array(size, np.int32))
-
-
-def _rescale(boxes: np.ndarray, size: Size | np.ndarray, new_size: Size) -> np.ndarray:
-    return boxes.astype(np.float32) * np.tile(np.divide(new_size, size)[::-1], 2).astype(np.float32)
-
-
-def _in_original(detections: Sequence[np.ndarray], size: np.ndarray, record: Record) -> Found:
-    boxes, scores, labels, valid = detections
-    boxes = _rescale(boxes, size, record.size).clip(0, np.array(record.size[::-1] * 2, np.float32))
-    kept = valid & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    return Found(boxes[kept], scores[kept], labels[kept])

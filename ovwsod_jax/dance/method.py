@@ -1,5 +1,6 @@
 """DANCE as the object that the loop takes."""
 
+import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,10 +20,14 @@ from ovwsod_jax.dance.inference import Predictor
 from ovwsod_jax.dance.losses import Ratio, image_losses
 from ovwsod_jax.dance.settings import check
 from ovwsod_jax.data.records import Dataset, Found, Record
+from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.engine.mesh import compute_dtype
-from ovwsod_jax.engine.method import Method, Term
+from ovwsod_jax.engine.method import Method, Stage, Term, Training
+from ovwsod_jax.errors import UserError
 from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.weights import Params
+
+_log = logging.getLogger(__name__)
 
 
 class Dance:
@@ -36,6 +41,9 @@ class Dance:
             self._prepared[split] = prepare.for_training(self._config, dataset, self._classes)
         else:
             self._prepared[split] = prepare.for_evaluation(self._config, dataset)
+
+    def stages(self) -> list[Stage]:
+        return [Stage(self._config.train.steps, self._config.train.batch_size)]
 
     def batches(self) -> TrainingBatches:
         return TrainingBatches(self._config, self._prepared["train"], self._classes)
@@ -89,6 +97,9 @@ class Dance:
             {name: count.astype(jnp.float32) for name, count in counters.items()},
         )
 
+    def with_vocabulary(self, params: Params, names: Sequence[str]) -> Params:
+        raise UserError("a DANCE model detects only its own classes; a vocabulary needs CoDet")
+
     def predict(
         self, params: Params, mesh: Mesh, records: Sequence[Record], split: str | None
     ) -> Iterator[tuple[int, Found]]:
@@ -102,6 +113,20 @@ class Dance:
                 prepared = prepare.Prepared(records, boxes)
             found = predictor(prepared)
             yield from tqdm(found, "detecting", len(records), unit=" images", mininterval=1)
+
+    def inspect(
+        self, params: Params, mesh: Mesh, dataset: Dataset, workdir: Path
+    ) -> dict[str, float]:
+        return {}
+
+
+def read(config: ConfigDict) -> Training:
+    dataset = read_dataset(config.data.train, Path(config.data.cache))
+    if not dataset.tagged:
+        raise UserError(f"no image of {config.data.train} has a tag")
+    counts = len(dataset.tagged), len(dataset.records) - len(dataset.tagged), len(dataset.classes)
+    _log.info("training set: %d images with tags, %d without; %d classes", *counts)
+    return Training({"train": dataset}, dataset.classes, dataset.digest)
 
 
 def create(config: ConfigDict, classes: Sequence[str]) -> Method:

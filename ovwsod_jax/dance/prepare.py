@@ -16,13 +16,13 @@ from ovwsod_jax.data.cache import Entry, Store
 from ovwsod_jax.data.features import FeatureStore
 from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.parallel import prefetch
-from ovwsod_jax.data.pickles import read_columns, row_of
 from ovwsod_jax.data.proposal_files import open_proposals, source_digest
 from ovwsod_jax.data.proposals import Proposals, selective_search
 from ovwsod_jax.data.records import Dataset, Record
 from ovwsod_jax.engine.mesh import compute_dtype
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import file_digest
+from ovwsod_jax.pickles import read_columns, row_of
 
 _log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def searched(config: ConfigDict, records: Sequence[Record], cache: Path) -> Stor
     def find(record: Record) -> Entry:
         return selective_search(read_image(record.path), **search)._asdict()
 
-    store = Store(cache, "proposals", {"version": 1, "opencv": cv2.__version__} | search)
+    store = Store[Record](cache, "proposals", {"version": 1, "opencv": cv2.__version__} | search)
     return store.fill(records, functools.partial(prefetch, find))
 
 
@@ -83,7 +83,9 @@ def _proposals(config: ConfigDict, dataset: Dataset, records: Sequence[Record], 
         return prefetch(lambda record: read(record)._asdict(), missing)
 
     settings = {"version": 1, "source": source_digest(Path(file), dataset)}
-    return Store(cache, "proposals", settings, lambda r: (r.id, r.digest)).fill(records, convert)
+    return Store[Record](cache, "proposals", settings, lambda r: (r.id, r.digest)).fill(
+        records, convert
+    )
 
 
 def _model_features(config: ConfigDict, records: Sequence[Record]) -> Store | None:
@@ -111,7 +113,9 @@ def _clusters(config: ConfigDict, dataset: Dataset, classes: Sequence[str], boxe
 
     inputs = {"proposals": boxes.digest, "heatmaps": heatmaps_digest, "classes": list(classes)}
     settings = {"version": 1} | inputs | config.hgps.to_dict()
-    store = Store(Path(config.data.cache), "clusters", settings, lambda r: (r.id, r.digest, r.tags))
+    store = Store[Record](
+        Path(config.data.cache), "clusters", settings, lambda r: (r.id, r.digest, r.tags)
+    )
     return store.fill(dataset.tagged, cluster)
 
 
@@ -136,7 +140,9 @@ def _learnt_heatmaps(
         dtype=compute_dtype(config.precision),
     )
     inputs = {"features": features.digest, "dataset": dataset.digest, "classes": list(classes)}
-    store = Store(cache, "heatmaps", {"version": 1} | inputs | recipe, lambda r: (r.digest, r.tags))
+    store = Store[Record](
+        cache, "heatmaps", {"version": 1} | inputs | recipe, lambda r: (r.digest, r.tags)
+    )
 
     def learn(missing: list[Record]) -> Iterator[Entry]:
         features.extract(dataset.records)

@@ -8,37 +8,40 @@ lists the settings and the keys in each shard.
 import contextlib
 import json
 import logging
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from tqdm import tqdm
 
-from ovwsod_jax.data.records import Record
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import digest, replacing, write_json
 
 Entry = Mapping[str, np.ndarray]
+Item = TypeVar("Item")
 
 _SHARD_ENTRIES = 64
 _log = logging.getLogger(__name__)
 
 
-class Store:
-    """One entry of named arrays per record, read from disk on demand.
+class Store(Generic[Item]):
+    """One entry of named arrays per item, such as a record, read from disk on demand.
 
     `settings` must name all that an entry depends on, other than what `key` reads from its
-    record: by default, the bytes of the image.
+    item: by default, the bytes of a record's image.
     """
+
+    unit = "images"
 
     def __init__(
         self,
         root: Path,
         kind: str,
         settings: Mapping[str, Any],
-        key: Callable[[Record], Any] = lambda record: record.digest,
+        key: Callable[[Item], Any] = operator.attrgetter("digest"),
     ) -> None:
         self.kind, self.settings, self._key = kind, settings, key
         self.digest = digest([kind, settings])
@@ -53,8 +56,8 @@ class Store:
             # Shards of a run that was killed, or is still going, are not in the manifest yet.
             self._add(path.name, listed.get(path.name) or _keys_in(path))
 
-    def __getitem__(self, record: Record) -> dict[str, np.ndarray]:
-        key = self.key(record)
+    def __getitem__(self, item: Item) -> dict[str, np.ndarray]:
+        key = self.key(item)
         path = self.folder / self._index[key]
         try:
             with safetensors.safe_open(path, framework="np") as shard:
@@ -63,24 +66,24 @@ class Store:
         except safetensors.SafetensorError as error:
             raise UserError(f"{path} is damaged; delete it and it will be made again") from error
 
-    def key(self, record: Record) -> str:
-        return digest(self._key(record))
+    def key(self, item: Item) -> str:
+        return digest(self._key(item))
 
     def fill(
-        self, records: Sequence[Record], compute: Callable[[list[Record]], Iterable[Entry]]
-    ) -> "Store":
+        self, items: Sequence[Item], compute: Callable[[list[Item]], Iterable[Entry]]
+    ) -> "Store[Item]":
         """Computes the entries that are missing, if any. `compute` yields them in order."""
-        keyed = {self.key(record): record for record in records}
-        missing = {key: record for key, record in keyed.items() if key not in self._index}
+        keyed = {self.key(item): item for item in items}
+        missing = {key: item for key, item in keyed.items() if key not in self._index}
         if not missing:
-            _log.info("%s: all %d images are cached", self.kind, len(keyed))
+            _log.info("%s: all %d %s are cached", self.kind, len(keyed), self.unit)
             return self
         entries = zip(missing, compute(list(missing.values())), strict=True)
         done = len(keyed) - len(missing)
         pending: dict[str, Entry] = {}
         try:
             for key, entry in tqdm(
-                entries, self.kind, len(keyed), initial=done, unit=" images", mininterval=1
+                entries, self.kind, len(keyed), initial=done, unit=f" {self.unit}", mininterval=1
             ):
                 pending[key] = entry
                 if len(pending) == _SHARD_ENTRIES:

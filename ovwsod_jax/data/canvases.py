@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 
 Cost = Callable[[Int[np.ndarray, "N D"]], Float[np.ndarray, " N"]]
 
@@ -15,6 +16,10 @@ def pad(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     padded = np.zeros((*shape, *array.shape[len(shape) :]), array.dtype)
     padded[tuple(map(slice, array.shape))] = array
     return padded
+
+
+def stack(items: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *each: np.stack(each), *items)
 
 
 class Canvases:

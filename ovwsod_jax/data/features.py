@@ -18,7 +18,7 @@ from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.weights import Params, locate
 
 
-class FeatureStore(Store):
+class FeatureStore(Store[Record]):
     """Entries are {"map": float16 [h, w, channels]}, without padding."""
 
     def __init__(

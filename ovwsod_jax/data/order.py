@@ -15,8 +15,8 @@ class Order:
     def __init__(self, records: Sequence[Record], batch_size: int, seed: int) -> None:
         import grain
 
-        wide = [record for record in records if record.size[1] > record.size[0]]
-        tall = [record for record in records if record.size[1] <= record.size[0]]
+        wide = [record for record in records if record.wide]
+        tall = [record for record in records if not record.wide]
         self._wide, self._total, self._batch_size = len(wide), len(records), batch_size
         self._streams = {
             is_wide: grain.MapDataset.source(group).shuffle(seed).repeat()
@@ -31,3 +31,14 @@ class Order:
         start = (before if after > before else step - before) * self._batch_size
         stream = self._streams[after > before]
         return [stream[start + i] for i in range(self._batch_size)]
+
+
+def alike_in_shape(records: Sequence[Record], count: int) -> list[list[int]]:
+    """Indices in groups of one orientation, for inference. A short group repeats its last."""
+    ratios = [record.size[0] / record.size[1] for record in records]
+    groups = []
+    for wide in (True, False):
+        order = sorted((i for i, r in enumerate(records) if r.wide == wide), key=ratios.__getitem__)
+        order += order[-1:] * (-len(order) % count)
+        groups += [order[start : start + count] for start in range(0, len(order), count)]
+    return groups

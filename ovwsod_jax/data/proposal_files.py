@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ovwsod_jax.data.pickles import read_columns, row_of
 from ovwsod_jax.data.proposals import Proposals
 from ovwsod_jax.data.records import Dataset, Record
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import digest, file_digest
+from ovwsod_jax.pickles import read_columns, row_of
 
 Reader = Callable[[Record], Proposals]
 

@@ -1,143 +1,111 @@
-"""Drawn scenes for the quick start: a few objects, some touching, on textured backgrounds.
+"""Drawn data sets for the quick starts. They are ordinary files, read by the ordinary readers.
 
-`scenes://train/N` draws N images with a table of tags, and no boxes. `scenes://test/N` draws
-other images in the VOC layout. Both are ordinary files, read by the ordinary readers.
+| `scenes://<split>/N` | N images with |
+| --- | --- |
+| train | a table of tags |
+| captions | a table of captions |
+| boxes | a COCO file; they show only the BASE kinds |
+| val, test | the VOC layout |
+| coco_val, coco_test | a COCO file, for the images of val and test |
 """
 
-import colorsys
+import collections
 import csv
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
-from PIL import Image, ImageDraw
 from tqdm import trange
 
+from ovwsod_jax.data.painting import KINDS, Object, scene
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import replacing
+from ovwsod_jax.files import replacing, write_json
 
 SCHEME = "scenes://"
+BASE = ("ball", "flower", "tile")
 _VERSION = 1
-_SPLITS = ("train", "val", "test")
-_TURN = np.linspace(0, 2 * np.pi, 120, endpoint=False)
-
-# The outline of each class as a radius per angle, its typical hue, and its markings.
-_THINGS = {
-    "ball": (np.ones_like(_TURN), 0.0, "stripes"),
-    "flower": (0.72 + 0.28 * np.abs(np.cos(3 * _TURN)), 0.85, "rings"),
-    "star": (0.55 + 0.45 * np.abs((_TURN * 5 / np.pi) % 2 - 1) ** 1.5, 0.14, "plain"),
-    "tile": (0.75 / np.maximum(np.abs(np.cos(_TURN)), np.abs(np.sin(_TURN))), 0.6, "checks"),
-    "wedge": (0.55 / np.cos(_TURN % (2 * np.pi / 3) - np.pi / 3), 0.35, "dots"),
+# The seed of each split's images, and the file that lists them.
+_SPLITS = {
+    "train": (0, "tags.csv"),
+    "val": (1, "ImageSets/Main/val.txt"),
+    "test": (2, "ImageSets/Main/test.txt"),
+    "coco_val": (1, "val.json"),
+    "coco_test": (2, "test.json"),
+    "boxes": (3, "boxes.json"),
+    "captions": (4, "captions.csv"),
 }
+_NUMBERS = ("a", "two", "three", "four")
+_SENTENCES = ("{}", "a picture of {}", "{} on a mottled wall", "someone has painted {}")
 
-_Object = tuple[str, tuple[int, int, int, int]]
+_Scenes = dict[str, list[Object]]
 
 
 def draw(source: str, cache: Path) -> Path:
-    """Draws the scenes unless they are there already, and gives their table or list."""
+    """Draws the scenes unless they are there already, and gives the file that lists them."""
     parsed = re.fullmatch(rf"{SCHEME}({'|'.join(_SPLITS)})/([1-9]\d{{0,5}})", source)
     if not parsed:
-        raise UserError(f"{source} should look like {SCHEME}train/200 or {SCHEME}test/100")
+        raise UserError(f"{source} should look like {SCHEME}train/200; or use {', '.join(_SPLITS)}")
     split, count = parsed[1], int(parsed[2])
-    root = cache / "scenes" / f"v{_VERSION}-{split}-{count}"
-    index = root / ("tags.csv" if split == "train" else f"ImageSets/Main/{split}.txt")
+    (seed, name), root = _SPLITS[split], cache / "scenes" / f"v{_VERSION}-{split}-{count}"
+    index = root / name
     if index.exists():
         return index
 
-    folder = root / ("images" if split == "train" else "JPEGImages")
-    tags = {}
+    folder = root / ("JPEGImages" if index.suffix == ".txt" else "images")
+    scenes: _Scenes = {}
     for i in trange(count, desc=f"drawing {split} scenes", unit=" images", mininterval=1):
         name = f"{split}{i:05}"
-        image, objects = _scene(np.random.default_rng([_SPLITS.index(split), i]))
+        rng = np.random.default_rng([seed, i])
+        image, scenes[name] = scene(rng, BASE if split == "boxes" else KINDS)
         with replacing(folder / f"{name}.jpg") as temporary:
             image.save(temporary, "JPEG", quality=92)
-        tags[name] = ", ".join(sorted({kind for kind, _ in objects}))
-        if split != "train":
+
+    if index.suffix == ".json":
+        _write_coco(index, scenes)
+    elif index.suffix == ".txt":
+        for name, objects in scenes.items():
             _write_annotation(root / "Annotations" / f"{name}.xml", objects)
-    with replacing(index) as temporary, temporary.open("w", newline="") as file:
-        if split == "train":
-            rows = [(f"images/{name}.jpg", text) for name, text in tags.items()]
-            csv.writer(file).writerows([("image", "tags"), *rows])
-        else:
-            file.writelines(f"{name}\n" for name in tags)
+        _write_rows(index, ([name] for name in scenes))
+    else:
+        column, describe = ("tags", _tags) if split == "train" else ("caption", _caption)
+        rows = [(f"images/{name}.jpg", describe(objects)) for name, objects in scenes.items()]
+        _write_rows(index, [("image", column), *rows])
     return index
 
 
-def _scene(rng: np.random.Generator) -> tuple[Image.Image, list[_Object]]:
-    size = np.array([256, rng.integers(176, 225)])[:: rng.choice([1, 1, -1])]
-    image = _background(rng, size)
-    objects: list[_Object] = []
-    placed: list[tuple[np.ndarray, float]] = []
-    wanted = rng.choice([1, 2, 2, 3, 3, 4])
-    for _ in range(50):
-        radius = rng.uniform(26, 56)
-        centre = rng.uniform(radius, size - radius)
-        if placed and rng.random() < 0.3:  # Lean it against the one before.
-            angle, (last, last_radius) = rng.uniform(0, 2 * np.pi), placed[-1]
-            centre = last + 0.85 * (radius + last_radius) * np.array([np.cos(angle), np.sin(angle)])
-        if (centre < radius).any() or (centre > size - radius).any():
-            continue
-        if any(np.hypot(*(centre - c)) < 0.84 * (radius + r) for c, r in placed):
-            continue
-        kind = str(rng.choice(list(_THINGS)))
-        objects.append((kind, _paint(rng, image, kind, centre, radius)))
-        placed.append((centre, radius))
-        if len(objects) == wanted:
-            break
-    return image, objects
+def _tags(objects: list[Object]) -> str:
+    return ", ".join(sorted({kind for kind, _ in objects}))
 
 
-def _background(rng: np.random.Generator, size: np.ndarray) -> Image.Image:
-    """Clouds of muted colour at three scales, with scratches across them."""
-    pixels = np.array(_colour(rng.random(), rng.uniform(0, 0.35), rng.uniform(0.3, 0.8)))
-    for cells, strength in ((4, 22), (rng.integers(10, 30), 14), (rng.integers(50, 120), 9)):
-        noise = rng.normal(size=(cells, cells, 1)) + 0.3 * rng.normal(size=(cells, cells, 3))
-        layer = Image.fromarray(np.clip(128 + strength * noise, 0, 255).astype(np.uint8))
-        pixels = pixels + np.asarray(layer.resize(tuple(size), Image.Resampling.BICUBIC)) - 128.0
-    image = Image.fromarray(np.clip(pixels, 0, 255).astype(np.uint8))
-    for _ in range(rng.integers(0, 7)):
-        ends = rng.uniform(0, size, (2, 2)).ravel().tolist()
-        shade = _colour(rng.random(), 0.25, rng.uniform(0.2, 0.9))
-        ImageDraw.Draw(image).line(ends, shade, width=int(rng.integers(1, 4)))
-    return image
+def _caption(objects: list[Object]) -> str:
+    counts = collections.Counter(kind for kind, _ in objects)
+    *others, last = (f"{_NUMBERS[n - 1]} {kind}{'s' * (n > 1)}" for kind, n in counts.items())
+    things = f"{', '.join(others)} and {last}" if others else last
+    return _SENTENCES[objects[0][1][0] % len(_SENTENCES)].format(things).capitalize() + "."
 
 
-def _paint(
-    rng: np.random.Generator, image: Image.Image, kind: str, centre: np.ndarray, radius: float
-) -> tuple[int, int, int, int]:
-    outline, hue, markings = _THINGS[kind]
-    angle = rng.uniform(0, 2 * np.pi)
-    rim = np.stack([np.cos(_TURN + angle), np.sin(_TURN + angle)], axis=1) * outline[:, None]
-    points = (centre + rim * radius * rng.uniform(0.85, 1, 2)).ravel().tolist()
-    y, x = np.mgrid[: image.height, : image.width]
-    turned = ((x - centre[0]) + 1j * (y - centre[1])) * np.exp(-1j * angle) / radius
-    u, v = np.sin(turned.real * 9), np.sin(turned.imag * 9)
-    marked = {
-        "stripes": u > 0.3,
-        "rings": np.abs(turned) < 0.3,
-        "plain": np.zeros_like(u, bool),
-        "checks": u * v > 0,
-        "dots": u + v > 1.3,
-    }[markings]
-    hue += rng.normal(0, 0.03)
-    base = _colour(hue, rng.uniform(0.65, 1), rng.uniform(0.75, 1))
-    paint = np.where(marked[..., None], _colour(hue, rng.uniform(0.2, 0.5), 1), base)
-    paint = paint * np.clip(1 - 0.2 * np.abs(turned - 0.3), 0, 1)[..., None]
-    mask = Image.new("L", image.size)
-    ImageDraw.Draw(mask).polygon(points, 255)
-    image.paste(Image.fromarray(paint.astype(np.uint8)), mask=mask)
-    ImageDraw.Draw(image).polygon(points, outline=_colour(hue, 0.8, 0.3))
-    box = mask.getbbox()
-    assert box is not None
-    return box
+def _write_rows(path: Path, rows: Iterable[Iterable[str]]) -> None:
+    with replacing(path) as temporary, temporary.open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(rows)
 
 
-def _colour(hue: float, saturation: float, value: float) -> tuple[int, ...]:
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue % 1, saturation, value))
+def _write_coco(path: Path, scenes: _Scenes) -> None:
+    objects = [
+        {"image_id": i, "category_id": KINDS.index(kind) + 1, "bbox": [x1, y1, x2 - x1, y2 - y1]}
+        for i, own in enumerate(scenes.values(), 1)
+        for kind, (x1, y1, x2, y2) in own
+    ]
+    content = {
+        "images": [{"id": i, "file_name": f"images/{n}.jpg"} for i, n in enumerate(scenes, 1)],
+        "categories": [{"id": i, "name": kind} for i, kind in enumerate(KINDS, 1)],
+        "annotations": [{"id": i} | row for i, row in enumerate(objects, 1)],
+    }
+    write_json(path, content, indent=None)
 
 
-def _write_annotation(path: Path, objects: list[_Object]) -> None:
+def _write_annotation(path: Path, objects: list[Object]) -> None:
     root = ElementTree.Element("annotation")
     for kind, (x1, y1, x2, y2) in objects:
         element = ElementTree.SubElement(root, "object")

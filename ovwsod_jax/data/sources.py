@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from ovwsod_jax.data import images, scenes, table, voc
+from ovwsod_jax.data import coco, images, scenes, table, voc
 from ovwsod_jax.data.records import Dataset
 from ovwsod_jax.errors import UserError
 
@@ -15,10 +15,15 @@ def read_dataset(source: str, cache: Path) -> Dataset:
         raise UserError(f"the data set {source} does not exist")
     if path.suffix.lower() == ".txt":
         dataset = voc.read_voc(path)
+    elif path.suffix.lower() == ".json":
+        dataset = coco.read_coco(path)
     elif path.suffix.lower() in table.SUFFIXES:
         dataset = table.read_table(path)
     else:
-        raise UserError(f"{source} is not a VOC list (.txt) or a table (.csv, .tsv, .jsonl)")
+        raise UserError(
+            f"{source} is not a VOC list (.txt), a COCO file (.json) "
+            "or a table (.csv, .tsv, .jsonl)"
+        )
     if not dataset.records:
         raise UserError(f"{source} lists no images")
     return dataset

@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 
 import jax
+from flax import traverse_util
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 from ml_collections import ConfigDict
-from optax import GradientTransformation
 
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.engine import checkpoints, optimizer
@@ -32,10 +32,7 @@ def train(method: Method, config: ConfigDict, mesh: Mesh, workdir: Path) -> None
     if done >= settings.steps:
         _log.info("all %d steps are done", done)
         return
-    transform = optimizer.create(config.optimizer, settings.steps)
-    rate = optimizer.schedule(config.optimizer, settings.steps)
-    state, frozen = _starting_point(method, config, transform, mesh, workdir, saved)
-    update = make_step(method.loss, transform, mesh, config.seed)
+    params, frozen = replicate(_starting_point(method, config, workdir, saved), mesh)
     batches = method.batches()
 
     def load(step: int) -> PyTree:
@@ -50,46 +47,53 @@ def train(method: Method, config: ConfigDict, mesh: Mesh, workdir: Path) -> None
     ):
         if saved is None:
             writer.save_frozen(frozen)
-        window: dict[int, Metrics] = {}
-        since = time.perf_counter()
-        for step, batch in enumerate(feed, done + 1):
-            state, window[step] = update(state, frozen, batch, step)
-            saving = step % settings.checkpoint_every == 0 or step == settings.steps
-            if not saving and step % settings.log_every:
+        end = 0
+        for stage in method.stages():
+            start, end = end, end + stage.steps
+            if end <= max(done, start):
                 continue
-            # The only wait for the device. Every step is checked before any later one is saved.
-            values = _mean_if_finite(window, saved)
-            speed = len(window) * settings.batch_size / (time.perf_counter() - since)
-            log.write(step, values | {"rate": float(rate(step - 1)), "images_per_second": speed})
-            window, since = {}, time.perf_counter()
-            if saving:
-                writer.save(step, state)
-                saved = step
+            transform = optimizer.create(config.optimizer, stage.steps, stage.rate_factors)
+            rate = optimizer.schedule(config.optimizer, stage.steps)
+            update = make_step(method.loss, transform, mesh, config.seed)
+            if done > start:
+                like = jax.eval_shape(transform.init, params)
+                state = State(params, checkpoints.restore_optimizer(workdir, done, like))
+            else:
+                state = State(params, jax.jit(transform.init)(params))
+            state = replicate(state, mesh)
+
+            window: dict[int, Metrics] = {}
+            since = time.perf_counter()
+            for step in range(max(done, start) + 1, end + 1):
+                state, window[step] = update(state, frozen, next(feed), step)
+                saving = step % settings.checkpoint_every == 0 or step == end
+                if not saving and step % settings.log_every:
+                    continue
+                # The only wait for the device. Each step is checked before any later one is saved.
+                values = _mean_if_finite(window, saved) | {"rate": float(rate(step - 1 - start))}
+                speed = len(window) * stage.images / (time.perf_counter() - since)
+                log.write(step, values | {"images_per_second": speed})
+                window, since = {}, time.perf_counter()
+                if saving:
+                    writer.save(step, state)
+                    saved = step
+            params = state.params
 
 
 def _starting_point(
-    method: Method,
-    config: ConfigDict,
-    transform: GradientTransformation,
-    mesh: Mesh,
-    workdir: Path,
-    saved: int | None,
-) -> tuple[State, Params]:
+    method: Method, config: ConfigDict, workdir: Path, saved: int | None
+) -> tuple[Params, Params]:
+    """The (trained, frozen) parameters."""
     if saved is None:
         params = method.init(jax.random.key(config.seed))
     else:
         _log.info("resuming after step %d", saved)
         params = checkpoints.restore_params(workdir, saved)
-    trained, frozen = optimizer.split(params, tuple(config.model.frozen))
+    paths = traverse_util.flatten_dict(params, sep="/")
     for prefix in config.model.frozen:
-        if not optimizer.split(frozen, (prefix,))[1]:
+        if not any(path.startswith(prefix) for path in paths):
             raise UserError(f"model.frozen names {prefix!r}, but no parameter's path starts so")
-    if saved is None:
-        optimizer_state = jax.jit(transform.init)(trained)
-    else:
-        like = jax.eval_shape(transform.init, trained)
-        optimizer_state = checkpoints.restore_optimizer(workdir, saved, like)
-    return replicate((State(trained, optimizer_state), frozen), mesh)
+    return optimizer.split(params, tuple(config.model.frozen))
 
 
 def _mean_if_finite(window: dict[int, Metrics], saved: int | None) -> dict[str, float]:

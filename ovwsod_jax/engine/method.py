@@ -1,6 +1,7 @@
 """What a method hands the loop, and how a config finds its method."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from jax.sharding import Mesh
@@ -28,17 +29,48 @@ class Term(NamedTuple):
     block_size: int
 
 
+class Stage(NamedTuple):
+    """Consecutive steps with an optimiser state and a schedule of their own.
+
+    Attributes:
+      images: How many an update takes, for the log.
+      rate_factors: Multiples of the rate, by the start of a parameter's path.
+    """
+
+    steps: int
+    images: int
+    rate_factors: Mapping[str, float] = {}
+
+
+class Training(NamedTuple):
+    """What `ovwsod_jax.<config.method>.method.read(config)` finds to learn from.
+
+    Attributes:
+      splits: The data sets to prepare, "train" among them.
+      digest: Changes with anything in them that changes what is learnt.
+      base_classes: Those that have boxes, if the method can also detect words that have none.
+    """
+
+    splits: dict[str, Dataset]
+    classes: Sequence[str]
+    digest: str
+    base_classes: Sequence[str] | None = None
+
+
 class Method(Protocol):
     """Made by `ovwsod_jax.<config.method>.method.create(config, classes)`."""
 
     def prepare(self, dataset: Dataset, split: str) -> None:
-        """Makes the derived data that the split, "train" or "eval", still lacks."""
+        """Makes the derived data that a split of the `Training`, or "eval", still lacks."""
+
+    def stages(self) -> Sequence[Stage]:
+        """Their steps add up to `train.steps`."""
 
     def batches(self) -> Batches:
-        """The batches of the prepared training split."""
+        """The batches of the prepared training splits. Their structure may change by stage."""
 
     def init(self, key: PRNGKeyArray) -> Params:
-        """All parameters, pretrained ones included."""
+        """All parameters, pretrained ones included. Those under CONSTANTS are never trained."""
 
     def loss(
         self, params: Params, batch: PyTree, key: PRNGKeyArray
@@ -48,6 +80,9 @@ class Method(Protocol):
         It runs inside `shard_map` over `mesh.AXIS`. All devices get the same key.
         """
 
+    def with_vocabulary(self, params: Params, names: Sequence[str]) -> Params:
+        """Parameters that detect `names` in place of the classes."""
+
     def predict(
         self, params: Params, mesh: Mesh, records: Sequence[Record], split: str | None
     ) -> Iterator[tuple[int, Found]]:
@@ -55,6 +90,15 @@ class Method(Protocol):
 
         The records belong to a prepared `split`, or with None they are new images.
         """
+
+    def inspect(
+        self, params: Params, mesh: Mesh, dataset: Dataset, workdir: Path
+    ) -> dict[str, float]:
+        """The method's own scores on the prepared "eval" split. It may also write pictures."""
+
+
+def read(config: ConfigDict) -> Training:
+    return settings.module_of(config.method, "method").read(config)
 
 
 def create(config: ConfigDict, classes: Sequence[str]) -> Method:

@@ -1,6 +1,5 @@
 """PASCAL VOC's AP and CorLoc, and the result files of its server."""
 
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ovwsod_jax.data.records import Found, Objects
-from ovwsod_jax.files import digest
+from ovwsod_jax.files import as_file_name
 from ovwsod_jax.ops.host_boxes import iou
 
 THRESHOLDS = np.arange(50, 100, 5) / 100
@@ -114,14 +113,9 @@ def write_results(
     folder = workdir / "results" / year / "Main"
     folder.mkdir(parents=True, exist_ok=True)
     for name, own in zip(classes, lines, strict=True):
-        file = f"comp3_det_{split}_{_as_file_name(name)}.txt"
+        file = f"comp3_det_{split}_{as_file_name(name)}.txt"
         (folder / file).write_text("".join(own), encoding="utf-8")
     shutil.make_archive(str(workdir / "results"), "gztar", workdir, "results")
-
-
-def _as_file_name(name: str) -> str:
-    safe = re.sub(r"[^\w -]", "_", name)[:40]
-    return name if safe == name else f"{safe}_{digest(name)}"
 
 
 def _result_texts(boxes: Float[np.ndarray, "D 4"], scores: Float[np.ndarray, " D"]) -> list[str]:

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int, UInt8
+from jaxtyping import Array, Float, Int, UInt8
 
+from ovwsod_jax.nets import transformer
 from ovwsod_jax.nets.pixels import normalise
 from ovwsod_jax.nets.weights import Params, Tensors
 from ovwsod_jax.ops.padding import inside
@@ -26,29 +26,6 @@ _LAYERS = {
     "fc1": "mlp.fc1",
     "fc2": "mlp.fc2",
 }
-
-
-class _Block(nn.Module):
-    dtype: DTypeLike
-
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "T D"], valid: Bool[Array, " T"]
-    ) -> tuple[Float[Array, "T D"], None]:
-        tokens, width = x.shape
-
-        def dense(name: str, y: Array, features: int = width) -> Array:
-            return nn.Dense(features, dtype=self.dtype, name=name)(y)
-
-        def scaled(name: str, y: Array) -> Array:
-            return y * self.param(name, nn.initializers.ones, (width,))
-
-        y = nn.LayerNorm(name="norm1")(x)
-        q, k, v = (dense(n, y).reshape(tokens, -1, _HEAD_WIDTH) for n in ("query", "key", "value"))
-        y = jax.nn.dot_product_attention(q, k, v, mask=valid[None, None])
-        x += scaled("scale1", dense("out", y.reshape(tokens, width)))
-        y = dense("fc1", nn.LayerNorm(name="norm2")(x), 4 * width)
-        return x + scaled("scale2", dense("fc2", nn.gelu(y, approximate=False))), None
 
 
 class Dinov2(nn.Module):
@@ -77,14 +54,14 @@ class Dinov2(nn.Module):
         summary = self.param("summary", normal, (1, self.width))
         x = jnp.concatenate([summary, patches.reshape(-1, self.width)])
         valid = jnp.append(True, inside(patches.shape, grid))
-        blocks = nn.scan(
-            _Block,
-            variable_axes={"params": 0},
-            split_rngs={"params": True},
-            in_axes=nn.broadcast,
-            length=self.depth,
+        blocks = transformer.blocks(self.depth)(
+            self.width // _HEAD_WIDTH,
+            4 * self.width,
+            layer_scale=True,
+            dtype=self.dtype,
+            name="blocks",
         )
-        x, _ = blocks(self.dtype, name="blocks")(x, valid)
+        x, _ = blocks(x, valid[None])
         return nn.LayerNorm(name="norm")(x[1:]).reshape(patches.shape), grid
 
 
@@ -118,7 +95,7 @@ def load(source: str) -> Params:
         "patch": tensors.layer("embeddings.patch_embeddings.projection"),
         "summary": tensors["embeddings.cls_token"][0] + positions[:1],
         "positions": positions[1:].reshape(_TRAINED_GRID, _TRAINED_GRID, -1),
-        "blocks": jax.tree.map(lambda *each: np.stack(each), *blocks),
+        "blocks": transformer.stacked(blocks),
         "norm": tensors.layer("layernorm"),
     }
     return {"backbone": backbone}

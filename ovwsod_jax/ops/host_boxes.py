@@ -1,7 +1,8 @@
-"""Box measures in NumPy and float64, for the ragged work of preparation and evaluation."""
+"""Boxes in NumPy, for the ragged work of preparation and evaluation."""
 
 import numpy as np
 from jaxtyping import Float, Num
+from numpy.typing import ArrayLike
 
 
 def area(boxes: Num[np.ndarray, "*N 4"]) -> Num[np.ndarray, "*N"]:
@@ -12,3 +13,15 @@ def iou(a: Num[np.ndarray, "*#N 4"], b: Num[np.ndarray, "*#N 4"]) -> Float[np.nd
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     common = np.prod(np.maximum(sides, 0), axis=-1)
     return common / np.where(common > 0, area(a) + area(b) - common, 1)
+
+
+def mirror(boxes: Float[np.ndarray, "*N 4"], width: int) -> Float[np.ndarray, "*N 4"]:
+    x1, y1, x2, y2 = np.moveaxis(boxes, -1, 0)
+    return np.stack([width - x2, y1, width - x1, y2], axis=-1)
+
+
+def rescale(
+    boxes: Num[np.ndarray, "*N 4"], size: ArrayLike, new_size: ArrayLike
+) -> Float[np.ndarray, "*N 4"]:
+    """From an image of one (height, width) to the same image at another, in float32."""
+    return boxes.astype(np.float32) * np.tile(np.divide(new_size, size)[::-1], 2).astype(np.float32)

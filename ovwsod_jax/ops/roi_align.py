@@ -22,23 +22,25 @@ def roi_align(
     *,
     stride: int,
     bins: int = 7,
+    step: int = 1,
     size: Int[Array, " 2"] | None = None,
-) -> Float[Array, "R bins bins C"]:
+) -> Float[Array, "R P P C"]:
     """Averages bilinear samples in each bin, as torchvision's `roi_align` does when aligned.
 
     A bin takes ceil(its side in cells) samples per axis, with no upper limit. `size` is the true
-    (height, width) of a padded map. Boxes get no gradient.
+    (height, width) of a padded map. Only every `step`-th bin of each axis is computed. Boxes get
+    no gradient.
     """
     height, width, _ = features.shape
     size = jnp.array([height, width]) if size is None else size
     features = zero_outside(features, size)
     cells = lax.stop_gradient(boxes) / stride - 0.5
-    rows = _weights(cells[:, 1], cells[:, 3], bins, size[0], height).astype(features.dtype)
-    columns = _weights(cells[:, 0], cells[:, 2], bins, size[1], width).astype(features.dtype)
+    rows = _weights(cells[:, 1], cells[:, 3], bins, size[0], height)[:, ::step]
+    columns = _weights(cells[:, 0], cells[:, 2], bins, size[1], width)[:, ::step]
     return lax.platform_dependent(
         features,
-        rows,
-        columns,
+        rows.astype(features.dtype),
+        columns.astype(features.dtype),
         cpu=functools.partial(_products, elements=_CPU_CHUNK),
         default=functools.partial(_products, elements=_ACCELERATOR_CHUNK),
     )

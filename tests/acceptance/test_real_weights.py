@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from ovwsod_jax.dance.model import BoxHead
 from ovwsod_jax.data.canvases import pad
 from ovwsod_jax.data.images import read_image, resize
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.nets import backbones
+from ovwsod_jax.nets.box_head import BoxHead
 from ovwsod_jax.nets.weights import locate
 from tests.support import assert_relative
 

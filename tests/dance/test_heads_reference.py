@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from ovwsod_jax.dance.batches import stack
 from ovwsod_jax.dance.heads import Heads, predictions
 from ovwsod_jax.dance.labels import assign
 from ovwsod_jax.dance.losses import image_losses, pseudo_boxes
+from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.records import Found
 from ovwsod_jax.engine.method import Term
 from ovwsod_jax.engine.step import sharded_loss

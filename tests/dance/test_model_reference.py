@@ -8,12 +8,13 @@ import pytest
 from PIL import Image
 
 from ovwsod_jax import settings
-from ovwsod_jax.dance.batches import Batch, Source, stack
+from ovwsod_jax.dance.batches import Batch, Source
 from ovwsod_jax.dance.examples import make_view
 from ovwsod_jax.dance.inference import Predictor, views_of
 from ovwsod_jax.dance.method import Dance
 from ovwsod_jax.dance.prepare import Prepared
 from ovwsod_jax.data.cache import Store
+from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.proposals import Proposals
 from ovwsod_jax.data.records import Record
 from ovwsod_jax.engine import optimizer

@@ -7,13 +7,13 @@ import scipy.io
 
 from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.parallel import prefetch
-from ovwsod_jax.data.pickles import read_pickle
 from ovwsod_jax.data.proposal_files import open_proposals
 from ovwsod_jax.data.proposals import selective_search
 from ovwsod_jax.data.records import Dataset, Record
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.ops.host_boxes import iou
+from ovwsod_jax.pickles import read_pickle
 
 # 1-based (y1, x1, y2, x2): one inside, one over the edge and one outside an image of 20 x 30.
 MATLAB = np.array([[1, 2, 10, 12], [5, 5, 99, 99], [40, 40, 50, 50]], np.uint16)

@@ -7,7 +7,7 @@ import pytest
 
 from ovwsod_jax import settings
 from ovwsod_jax.engine import checkpoints, loop
-from ovwsod_jax.engine.method import Term
+from ovwsod_jax.engine.method import Stage, Term
 from ovwsod_jax.errors import UserError
 from tests.support import assert_trees_close, final_params, logged, mesh_of
 
@@ -18,6 +18,9 @@ class Toy:
 
     def init(self, key):
         return {"fixed": {"scale": jnp.full(3, 2.0)}, "line": {"kernel": jnp.ones(3), "bias": 0.5}}
+
+    def stages(self):
+        return [Stage(10, 12)]
 
     def batches(self):
         def batch(step, host, hosts):

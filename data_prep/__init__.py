@@ -1,0 +1,1 @@
+"""Scripts for the public benchmarks. Run them from the top of the repository, with `python -m`."""

@@ -1,0 +1,1 @@
+"""CoDet: an open-vocabulary detector from boxes for some classes, and captions."""

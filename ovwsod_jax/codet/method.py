@@ -1,0 +1,146 @@
+"""CoDet as the object that the loop takes."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, PRNGKeyArray
+from ml_collections import ConfigDict
+from tqdm import tqdm
+
+from ovwsod_jax.codet import cover, inference, model, objective, start
+from ovwsod_jax.codet.batches import BoxedBatches, CaptionedBatches, TrainingBatches
+from ovwsod_jax.codet.examples import Batch, Source
+from ovwsod_jax.codet.settings import box_steps, check, uses_captions
+from ovwsod_jax.codet.training_sets import read
+from ovwsod_jax.codet.vocabulary import Vocabulary, same_width
+from ovwsod_jax.data.cache import Store
+from ovwsod_jax.data.features import FeatureStore
+from ovwsod_jax.data.records import Dataset, Found, Record
+from ovwsod_jax.engine.mesh import compute_dtype
+from ovwsod_jax.engine.method import Method, Stage, Term
+from ovwsod_jax.nets.weights import CONSTANTS, Params
+
+__all__ = ["create", "read"]
+
+
+class Codet:
+    """Its CONSTANTS are "classes" and "concepts", two tables of unit text vectors, and "boxed"."""
+
+    def __init__(self, config: ConfigDict, classes: Sequence[str]) -> None:
+        check(config)
+        self._config, self._classes, self._vocabulary = config, tuple(classes), Vocabulary(config)
+        self._datasets: dict[str, Dataset] = {}
+        self._features: dict[str, Store] = {}
+        self._constants: Params = {}
+
+    def prepare(self, dataset: Dataset, split: str) -> None:
+        config, vocabulary, constants = self._config, self._vocabulary, self._constants
+        self._datasets[split] = dataset
+        if split == "train":
+            file, listed = config.text.classes_file, dataset.categories
+            constants["classes"] = vocabulary.from_file(self._classes, file, listed)
+            constants["boxed"] = np.isin(self._classes, dataset.classes).astype(np.float32)
+        elif split == "captions":
+            file, listed = config.text.concepts_file, dataset.categories
+            constants["concepts"] = vocabulary.from_file(dataset.classes, file, listed)
+            same_width(constants["classes"], constants["concepts"])
+            if config.loss.image_text:
+                store = vocabulary.embeddings.embed([record.captions for record in dataset.records])
+                same_width(constants["classes"], store[dataset.records[0].captions]["rows"])
+        if config.model.cache_features:
+            short_side, long_side = self._sides(split)
+            self._features[split] = FeatureStore(
+                Path(config.data.cache),
+                backbone=config.model.backbone,
+                weights=config.model.weights,
+                pixels="imagenet",
+                short_side=short_side,
+                long_side=long_side,
+                dtype=compute_dtype(config.precision),
+            ).extract(dataset.records)
+
+    def stages(self) -> list[Stage]:
+        train, first = self._config.train, box_steps(self._config)
+        factor = self._config.discovery.rate_factor
+        return [
+            # Even weight decay must leave the discovery MLP alone until its stage begins.
+            Stage(first, train.batch_size * train.box_stage_factor, {"discovery/": 0.0}),
+            Stage(
+                train.steps - first,
+                train.batch_size * (1 + train.caption_ratio),
+                {"discovery/": factor},
+            ),
+        ]
+
+    def batches(self) -> TrainingBatches:
+        config, with_boxes = self._config, self._datasets["train"]
+        assert with_boxes.read_objects
+        source = self._source(with_boxes.records, "train")
+        boxed, captioned = (
+            BoxedBatches(config, source, with_boxes.read_objects, self._classes),
+            None,
+        )
+        if dataset := self._datasets.get("captions"):
+            embeddings = self._vocabulary.embeddings if config.loss.image_text else None
+            source = self._source(dataset.records, "captions")
+            captioned = CaptionedBatches(config, source, dataset.classes, embeddings)
+        return TrainingBatches(config, boxed, captioned)
+
+    def network(self, params: Params) -> model.Network:
+        return model.build(self._config, params, compute_dtype(self._config.precision))
+
+    def init(self, key: PRNGKeyArray) -> Params:
+        return start.parameters(self._config, self._constants, key)
+
+    def loss(
+        self, params: Params, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[dict[str, Term], dict[str, Array]]:
+        return objective.losses(self._config, self.network(params), params, batch)
+
+    def with_vocabulary(self, params: Params, names: Sequence[str]) -> Params:
+        table = self._vocabulary.table(names, self._classes, params[CONSTANTS]["classes"])
+        return params | {CONSTANTS: params[CONSTANTS] | {"classes": table}}
+
+    def predict(
+        self, params: Params, mesh: Mesh, records: Sequence[Record], split: str | None
+    ) -> Iterator[tuple[int, Found]]:
+        source = self._source(records, "eval" if split == "eval" else None)
+        detect = functools.partial(inference.detect, self._config.eval, self.network(params))
+        results = inference.each_image(detect, params, mesh, source)
+        for i, found in tqdm(results, "detecting", len(records), unit=" images", mininterval=1):
+            yield i, Found.of(found, np.array(source.size(records[i])), records[i])
+
+    def inspect(
+        self, params: Params, mesh: Mesh, dataset: Dataset, workdir: Path
+    ) -> dict[str, float]:
+        """The cover rate. `params` must have the vocabulary of `dataset`."""
+        config, rates = self._config, {}
+        records = dataset.tagged[: config.eval.cover_images]
+        if not (uses_captions(config) and records and dataset.read_objects):
+            return {}
+        inputs = self.network(params), params, mesh, self._source(records, "eval")
+        for name, picks in cover.picks(config, *inputs, dataset.vocabulary):
+            rates[f"cover_rate/{name}"] = cover.rate(name, picks, dataset.read_objects)
+            if config.eval.pictures:
+                cover.write_picture(workdir / "discovered", name, picks)
+        return {"cover_rate": float(np.mean(list(rates.values())))} | rates
+
+    def _sides(self, split: str | None) -> tuple[int, int]:
+        data, train = self._config.data, self._config.train
+        if split == "captions":
+            return train.caption_short_side, data.caption_long_side
+        return (
+            train.short_side if split == "train" else self._config.eval.short_side,
+            data.long_side,
+        )
+
+    def _source(self, records: Sequence[Record], split: str | None) -> Source:
+        features = self._features.get(split or "")
+        return Source(records, self._config.model.backbone, self._sides(split), features)
+
+
+def create(config: ConfigDict, classes: Sequence[str]) -> Method:
+    return Codet(config, classes)

@@ -1,0 +1,130 @@
+"""The region proposal network, for one image: anchors, head, proposals, labels and losses."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from ovwsod_jax.codet.examples import Truth
+from ovwsod_jax.ops import boxes as box_ops
+from ovwsod_jax.ops.matching import match
+from ovwsod_jax.ops.nms import nms
+from ovwsod_jax.ops.padding import inside, zero_outside
+from ovwsod_jax.ops.sampling import Sample
+
+_CODING = (1.0, 1.0)
+_NEGATIVE_BELOW, _POSITIVE_FROM, _NMS = 0.3, 0.7, 0.7
+_TIE = 1e-4
+
+
+class Anchors(NamedTuple):
+    """By row, column and shape, with the head's output. Those in the padding are not valid."""
+
+    boxes: Float[Array, "A 4"]
+    valid: Bool[Array, " A"]
+    logits: Float[Array, " A"]
+    deltas: Float[Array, "A 4"]
+
+
+class Proposals(NamedTuple):
+    """By falling logit. The unused slots come last, and hold zeros."""
+
+    boxes: Float[Array, "R 4"]
+    logits: Float[Array, " R"]
+    valid: Bool[Array, " R"]
+
+
+class Rpn(nn.Module):
+    """A 3x3 convolution, then a logit and four deltas for each anchor.
+
+    Attributes:
+      ratios: Of height to width.
+      channels: A learnt projection narrows the map to this first; 0 for none.
+    """
+
+    stride: int
+    sizes: tuple[int, ...]
+    ratios: tuple[float, ...]
+    channels: int = 0
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, features: Float[Array, "h w C"], size: Int[Array, " 2"]) -> Anchors:
+        x, init = zero_outside(features, size), nn.initializers.normal(0.01)
+        if self.channels:
+            x = nn.LayerNorm(name="norm")(x.astype(jnp.float32))
+            x = zero_outside(nn.Dense(self.channels, dtype=self.dtype, name="narrow")(x), size)
+        x = nn.Conv(x.shape[2], (3, 3), padding=1, kernel_init=init, dtype=self.dtype, name="conv")(
+            x
+        )
+        x, shapes = nn.relu(x).astype(jnp.float32), len(self.sizes) * len(self.ratios)
+        return Anchors(
+            self.anchors(*x.shape[:2]),
+            jnp.repeat(inside(x.shape, size).ravel(), shapes),
+            nn.Dense(shapes, kernel_init=init, name="logits")(x).ravel(),
+            nn.Dense(4 * shapes, kernel_init=init, name="deltas")(x).reshape(-1, 4),
+        )
+
+    @nn.nowrap
+    def anchors(self, height: int, width: int) -> Float[Array, "A 4"]:
+        """Centred on the top-left corners of the cells."""
+        widths = np.sqrt(np.square(self.sizes)[:, None] / self.ratios)
+        halves = np.stack([widths, widths * self.ratios], axis=-1).reshape(-1, 2) / 2
+        x, y = jnp.meshgrid(jnp.arange(width), jnp.arange(height))
+        centres = jnp.stack([x, y, x, y], axis=-1)[:, :, None] * self.stride
+        return (centres + np.hstack([-halves, halves]).astype(np.float32)).reshape(-1, 4)
+
+
+def propose(anchors: Anchors, size: Int[Array, " 2"], candidates: int, limit: int) -> Proposals:
+    """The first `limit` that NMS leaves of the best `candidates`. No gradient passes."""
+    anchors = lax.stop_gradient(anchors)
+    logits = jnp.where(anchors.valid, anchors.logits, -jnp.inf)
+    logits, best = lax.top_k(logits, min(candidates, len(logits)))
+    boxes = box_ops.clip(box_ops.decode(anchors.boxes[best], anchors.deltas[best], _CODING), size)
+    valid = jnp.isfinite(logits) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    index, kept = nms(boxes, logits, valid, _NMS, limit)
+    return Proposals(
+        jnp.where(kept[:, None], boxes[index], 0), jnp.where(kept, logits[index], 0), kept
+    )
+
+
+def label(anchors: Anchors, truth: Truth) -> tuple[Bool[Array, " A"], Bool[Array, " A"]]:
+    """The positive anchors and the negative ones. The rest are ignored.
+
+    The best anchors of each object are positive too, if they touch it at all.
+    """
+    objects = jnp.where(truth.valid[:, None], truth.boxes, 0)
+    iou = box_ops.overlap(objects[:, None], anchors.boxes).iou() * anchors.valid
+    # Anchors of one area that all contain an object tie, and rounding must not choose among them.
+    most = iou.max(axis=1, keepdims=True)
+    best = jnp.any(iou > most * (1 - _TIE), axis=0)
+    highest = iou.max(axis=0)
+    positive = best | (highest >= _POSITIVE_FROM)
+    return positive, anchors.valid & ~positive & (highest < _NEGATIVE_BELOW)
+
+
+def losses(anchors: Anchors, truth: Truth, sample: Sample) -> tuple[Float[Array, ""], ...]:
+    """The sums, over the sample, of the objectness loss and of the positives' L1 loss."""
+    boxes = anchors.boxes[sample.chosen]
+    matched = truth.boxes[match(boxes, truth.boxes, truth.valid)[0]]
+    logits = jnp.where(sample.valid, anchors.logits[sample.chosen], 0)
+    surprise = optax.sigmoid_binary_cross_entropy(logits, sample.positive)
+    error = box_error(anchors.deltas[sample.chosen], boxes, matched, sample.positive, _CODING)
+    return surprise.sum(where=sample.valid), error
+
+
+def box_error(
+    deltas: Float[Array, "R 4"],
+    boxes: Float[Array, "R 4"],
+    targets: Float[Array, "R 4"],
+    counted: Bool[Array, " R"],
+    coding: tuple[float, float],
+) -> Float[Array, ""]:
+    """The L1 distance of `deltas` from those that move `boxes` onto `targets`."""
+    difference = deltas - box_ops.encode(boxes, targets, coding)
+    return jnp.abs(jnp.where(counted[:, None], difference, 0)).sum()

@@ -1,0 +1,126 @@
+"""CoDet's part of a config: its defaults, which are the paper's, and their limits."""
+
+from ml_collections import ConfigDict
+
+from ovwsod_jax import settings
+from ovwsod_jax.settings import one_of, require, within
+
+
+def defaults() -> ConfigDict:
+    """The paper's OV-COCO recipe, both stages. docs/configuration.md explains each field."""
+    config = settings.defaults()
+    config.method = "codet"
+    config.data.update(captions="", long_side=1333, caption_long_side=667)
+    config.model.update(
+        backbone="resnet50",
+        weights="timm/resnet50.a1_in1k",
+        frozen=("backbone/stem", "backbone/res2"),
+        cache_features=False,
+        rpn=ConfigDict(dict(sizes=(32, 64, 128, 256, 512), ratios=(0.5, 1.0, 2.0), channels=0)),
+        box_head=ConfigDict(dict(bins=5, context=0.125, channels=64, width=256)),
+    )
+    config.text = ConfigDict(
+        dict(
+            weights="openai/clip-vit-base-patch32", prompt="a {}", classes_file="", concepts_file=""
+        )
+    )
+    config.concepts = ConfigDict(dict(names=(), file="", wordnet_folder="", min_mentions=20))
+    config.discovery = ConfigDict(
+        dict(rule="mlp", guidance="l1", group_size=2, regions=32, rate_factor=0.1)
+    )
+    config.loss = ConfigDict(
+        dict(captions=0.1, image_text=1.0, near=0.125, far=1.25, mask_mentioned=False)
+    )
+    config.train.update(
+        steps=180_000,
+        box_share=0.5,
+        start_workdir="",
+        box_stage_factor=2,
+        caption_ratio=4,
+        block_size=2,
+        caption_block_size=8,
+        short_side=800,
+        caption_short_side=400,
+        class_groups=True,
+        repeat_threshold=0.0,
+        object_slots=100,
+        candidates=12_000,
+        proposals=2000,
+        anchors=256,
+        regions=512,
+    )
+    config.optimizer.update(rate=0.02, weight_decay=1e-4, decay_biases=True, bias_rate_factor=1.0)
+    config.optimizer.update(clip_norm=0.0, clip_value=1.0)
+    config.optimizer.update(drops=(2 / 3, 8 / 9), warmup=1 / 90, warmup_factor=1e-3)
+    config.eval.update(
+        short_side=800,
+        candidates=6000,
+        proposals=1000,
+        objectness=0.0,
+        score_threshold=0.05,
+        nms_threshold=0.5,
+        detections=100,
+        corloc=False,
+        cover_images=1000,
+    )
+    return config
+
+
+def variants(box_only: dict[str, float]) -> dict[str, dict]:
+    """The box-supervised stage and the paper's ablations, for a config's VARIANTS."""
+    return {
+        "box": {"train.box_share": 1.0} | box_only,
+        "no_guidance": {"discovery.guidance": "none"},
+        "group4": {"discovery.group_size": 4},
+        "group8": {"discovery.group_size": 8},
+        **{rule: {"discovery.rule": rule} for rule in ("heuristic", "region_word", "max_size")},
+    }
+
+
+def box_steps(config: ConfigDict) -> int:
+    """The length of the box-supervised stage. The CoDet stage takes the other steps."""
+    return round(config.train.box_share * config.train.steps)
+
+
+def uses_captions(config: ConfigDict) -> bool:
+    return box_steps(config) < config.train.steps
+
+
+def check(config: ConfigDict) -> None:
+    one_of(config, "model.backbone", "resnet50", "dinov2")
+    one_of(config, "discovery.rule", "mlp", "heuristic", "region_word", "max_size")
+    one_of(config, "discovery.guidance", "l1", "l2", "none")
+    within(config, 0, None, "model.rpn.channels model.box_head.channels model.box_head.context")
+    within(config, 0, None, "loss.captions loss.image_text loss.near loss.far eval.cover_images")
+    within(config, 0, None, "discovery.rate_factor")
+    within(config, 0.01, None, "model.rpn.ratios")
+    within(config, 1, None, "model.rpn.sizes model.box_head.bins model.box_head.width")
+    within(config, 1, None, "concepts.min_mentions discovery.regions train.object_slots")
+    within(config, 1, None, "train.box_stage_factor train.caption_ratio train.block_size")
+    within(config, 1, None, "train.caption_block_size train.candidates train.proposals")
+    within(config, 1, None, "eval.candidates eval.proposals eval.detections")
+    within(config, 2, None, "discovery.group_size train.anchors")
+    within(config, 4, None, "train.regions")
+    within(config, 16, None, "train.short_side train.caption_short_side eval.short_side")
+    within(config, 16, None, "data.long_side data.caption_long_side")
+    within(
+        config, 0, 1, "train.box_share train.repeat_threshold eval.nms_threshold eval.objectness"
+    )
+    model, train, group = config.model, config.train, config.discovery.group_size
+    require(model.rpn.sizes and model.rpn.ratios, "model.rpn needs at least one size and one ratio")
+    require("{}" in config.text.prompt, "text.prompt needs {} where the name goes")
+    require(
+        not (config.concepts.names and config.concepts.file),
+        "give concepts.names or concepts.file, not both",
+    )
+    if uses_captions(config):
+        images = train.batch_size * train.caption_ratio
+        require(
+            images % group == 0 and train.caption_block_size % group == 0,
+            f"discovery.group_size, {group}, must divide train.caption_block_size and the {images} "
+            "captioned images of a step (train.batch_size x train.caption_ratio)",
+        )
+    if model.cache_features:
+        needs = "model.cache_features needs"
+        require(model.backbone == "dinov2" and model.weights, f"{needs} a pretrained dinov2")
+        require("backbone" in model.frozen, f"{needs} 'backbone' in model.frozen")

@@ -1,0 +1,63 @@
+"""Reading what CoDet learns from: images with boxes, and images with captions."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from ovwsod_jax.codet import concepts
+from ovwsod_jax.codet.examples import usable
+from ovwsod_jax.codet.settings import check, uses_captions
+from ovwsod_jax.data.records import Dataset, Objects, Record
+from ovwsod_jax.data.sources import read_dataset
+from ovwsod_jax.engine.method import Training
+from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import digest, file_digest
+
+_log = logging.getLogger(__name__)
+
+
+def read(config: ConfigDict) -> Training:
+    """The classes are those that `data.train` lists, then any other concepts that the user did."""
+    check(config)
+    cache = Path(config.data.cache)
+    if uses_captions(config) and not config.data.captions:
+        raise UserError("pass the captions as --config.data.captions=<a table or a COCO file>")
+    boxed, boxes_digest = _with_boxes(read_dataset(config.data.train, cache))
+    known = {name.casefold() for name in boxed.categories}
+    more = [name for name in concepts.listed(config.concepts) if name.casefold() not in known]
+    classes, splits = (*boxed.categories, *more), {"train": boxed}
+    files = (config.text.classes_file, config.text.concepts_file)
+    content = [boxes_digest, classes, [file and file_digest(Path(file)) for file in files]]
+    if uses_captions(config):
+        captioned = concepts.index(
+            read_dataset(config.data.captions, cache), config.concepts, cache
+        )
+        content += [
+            captioned.classes,
+            [(r.digest, r.captions, r.mentions) for r in captioned.records],
+        ]
+        splits["captions"] = captioned
+    return Training(splits, classes, digest(content), boxed.classes)
+
+
+def _with_boxes(dataset: Dataset) -> tuple[Dataset, str]:
+    """The images that have an object to train on, tagged by those objects; and their digest."""
+    objects: dict[Path, Objects] = {}
+    records: list[Record] = []
+    for record in dataset.records if dataset.read_objects else ():
+        assert dataset.read_objects
+        if (own := usable(dataset.read_objects(record), record.size)).names:
+            objects[record.path] = own
+            records.append(dataclasses.replace(record, tags=tuple(sorted(set(own.names)))))
+    if not records:
+        raise UserError(
+            f"{dataset.source} has no boxes; CoDet needs them for some classes, from a COCO file "
+            "or a VOC list, and takes captions as data.captions"
+        )
+    boxed = Dataset(dataset.source, tuple(records), lambda r: objects[r.path], dataset.vocabulary)
+    counts = len(records), len(dataset.records), len(boxed.classes), len(boxed.categories)
+    _log.info("boxes: in %d of %d images, for %d of %d classes", *counts)
+    content = [(r.digest, objects[r.path].boxes.tolist(), objects[r.path].names) for r in records]
+    return boxed, digest(content)

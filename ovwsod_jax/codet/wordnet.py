@@ -1,0 +1,80 @@
+"""What WordNet knows about a word, through NLTK's reader."""
+
+import functools
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ovwsod_jax.codet.words import singulars
+from ovwsod_jax.errors import UserError
+
+DEBIAN = Path("/usr/share/wordnet")
+
+_ACCEPTED = ("object", "food")
+_BLOCKED = ("entity", "location", "photo", "photograph", "picture", "system", "land", "structure")
+_TOPICS = 45
+
+
+class WordNet:
+    """WordNet 3 from `folder`, or else from Debian's package or NLTK's download."""
+
+    def __init__(self, folder: str = "") -> None:
+        self._reader = _open(folder)
+        self._accepted, self._blocked = (
+            {synset for name in names for synset in self._reader.synsets(name)}
+            for names in (_ACCEPTED, _BLOCKED)
+        )
+        self.lemma = functools.cache(self._lemma)
+        self.is_thing = functools.cache(self._is_thing)
+
+    def _lemma(self, word: str, part: str) -> tuple[str, int]:
+        """The commonest base form as this part of speech, and its count; or ("", -1)."""
+        forms = singulars(word)[::-1] if part == "n" else ()
+        counts = {
+            form: sum(lemma.count() for lemma in lemmas)
+            for form in (*forms, self._reader.morphy(word, part))
+            if form and (lemmas := self._reader.lemmas(form, part))
+        }
+        return max(counts.items(), key=lambda item: item[1], default=("", -1))
+
+    def _is_thing(self, word: str) -> bool:
+        """The authors' test: one of its first two senses is a kind of object or food."""
+        for synset in self._reader.synsets(word)[:2]:
+            while synset and synset not in self._blocked:
+                if synset in self._accepted:
+                    return True
+                # NLTK gives several hypernyms in no fixed order.
+                synset = min(synset.hypernyms(), key=lambda each: each.offset(), default=None)
+        return False
+
+
+def _open(folder: str) -> Any:
+    import nltk
+    from nltk.corpus.reader.wordnet import WordNetCorpusReader, WordNetError
+
+    class Reader(WordNetCorpusReader):
+        """Debian ships neither the names of the topics nor the sense index; neither is needed."""
+
+        def open(self, file: str) -> Any:
+            if file == "lexnames":
+                return io.StringIO("".join(f"{i} topic 0\n" for i in range(_TOPICS)))
+            return super().open(file)
+
+        def map_wn(self, version: str = "wordnet") -> None:
+            return None
+
+    root: Any = folder or (str(DEBIAN) if (DEBIAN / "index.noun").is_file() else None)
+    if root:
+        nltk.data.path.append(root)  # NLTK reads only below these paths.
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of the missing other languages.
+            return Reader(root or nltk.data.find("corpora/wordnet.zip/wordnet/"), None)
+    except (LookupError, OSError, ValueError, WordNetError) as error:
+        raise UserError(
+            f"{folder} does not hold WordNet's files, such as index.noun and data.noun"
+            if folder
+            else "finding concepts in captions needs WordNet: run `apt install wordnet-base` or "
+            "`python -m nltk.downloader wordnet`, set concepts.wordnet_folder, or list your own "
+            "in concepts.names"
+        ) from error

@@ -1,0 +1,138 @@
+"""COCO's JSON files: instances, captions, and the CoDet authors' captions with concept tags."""
+
+import collections
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ovwsod_jax.data.parallel import prefetch
+from ovwsod_jax.data.records import Dataset, Objects, Record, read_text, tidy
+from ovwsod_jax.errors import UserError
+
+
+class Entry(NamedTuple):
+    """What a file says about one image."""
+
+    file_name: str
+    objects: Objects
+    captions: list[str]
+    mentions: list[str]
+
+
+def read_coco(path: Path) -> Dataset:
+    """Images and categories come in the order of their ids. Crowds do not count as tags."""
+    entries, categories = parse(read_json(path), path)
+    if not entries:
+        return Dataset(path, ())
+    folder = image_folder(path, entries[0].file_name)
+
+    def record(entry: Entry) -> Record:
+        image, (_, names, crowd, _) = folder / entry.file_name, entry.objects
+        tags = [name for name, many in zip(names, crowd, strict=True) if not many] + entry.mentions
+        return Record.of(image.stem, image, tags, entry.captions, entry.mentions)
+
+    objects = {folder / entry.file_name: entry.objects for entry in entries}
+    if len(objects) < len(entries):
+        ((name, _),) = collections.Counter(e.file_name for e in entries).most_common(1)
+        raise UserError(f"{path} lists an image twice, such as {name}")
+    has_boxes = any(entry.objects.names for entry in entries)
+    read_objects = (lambda record: objects[record.path]) if has_boxes else None
+    return Dataset(path, tuple(prefetch(record, entries)), read_objects, categories)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not readable JSON: {error}") from error
+    if not isinstance(content, dict) or not isinstance(content.get("images"), list):
+        raise UserError(f'{path} is not a COCO file: it has no list named "images"')
+    return content
+
+
+def parse(content: dict[str, Any], path: Path) -> tuple[list[Entry], tuple[str, ...]]:
+    """The images and the names of the categories, without opening any image."""
+    where = "categories"
+    try:
+        names = {id: tidy(row["name"]) for id, row in _by_id(content.get("categories") or [])}
+        where = "images"
+        images = dict(_by_id(content["images"]))
+        captions = {id: list(_texts(row.get("captions", []))) for id, row in images.items()}
+        objects: dict[str, list[tuple[Any, ...]]] = {id: [] for id in images}
+        for number, row in enumerate(content.get("annotations") or [], 1):
+            where = f"annotation {number}"
+            if "caption" in row:
+                _look_up(captions, row["image_id"], "image").extend(_texts(row["caption"]))
+            else:
+                _look_up(objects, row["image_id"], "image").append(_object(row, names))
+        entries = []
+        for id, row in images.items():
+            where = f"image {id}"
+            boxes, labels, crowd, areas = (
+                zip(*objects[id], strict=True) if objects[id] else [()] * 4
+            )
+            own = Objects(
+                np.reshape(boxes, (-1, 4)), labels, np.array(crowd, bool), np.array(areas)
+            )
+            mentions = [_look_up(names, i, "category") for i in row.get("pos_category_ids", [])]
+            entries.append(Entry(row["file_name"].replace("\\", "/"), own, captions[id], mentions))
+    except KeyError as error:
+        raise UserError(f"{path}, {where}: the field {error} is missing") from error
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise UserError(f"{path}, {where}: {error}") from error
+    return entries, tuple(dict.fromkeys(names.values()))
+
+
+def image_folder(path: Path, file_name: str) -> Path:
+    """Where a file's images lie, told by one of them.
+
+    `annotations/instances_val2017.json` means `val2017/`. Failing that they are beside the file or
+    above it, or in the one folder at either place that has them.
+    """
+    here = path.absolute().parent
+    roots = [here, here / "images", here.parent / "images", here.parent]
+    below = [each for root in roots if root.is_dir() for each in sorted(root.glob("*/"))]
+    named = [f for f in below if re.search(rf"(?<![^\W_]){re.escape(f.name)}(?![^\W_])", path.stem)]
+    for folder in sorted(named, key=lambda f: -len(f.name)) + roots:
+        if os.path.isfile(folder / file_name):
+            return folder
+    holding = sorted({folder.resolve() for folder in below if os.path.isfile(folder / file_name)})
+    if len(holding) > 1:
+        raise UserError(f"{path}: both {holding[0]} and {holding[1]} hold {file_name}")
+    if not holding:
+        raise UserError(f"{path}: there is no image {file_name} in or below {here.parent}")
+    return holding[0]
+
+
+def _by_id(rows: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+    """Ids as text, since tools write 7 in one place and "7" in another; numbers sort by value."""
+    keyed = {str(row["id"]): row for row in rows}
+    if len(keyed) < len(rows):
+        raise ValueError("two have the same id")
+    return sorted(keyed.items(), key=lambda item: (len(item[0]), item[0]))
+
+
+def _look_up(table: dict[str, Any], id: Any, kind: str) -> Any:
+    if str(id) not in table:
+        raise ValueError(f"no {kind} has the id {id!r}")
+    return table[str(id)]
+
+
+def _texts(value: Any) -> Iterator[str]:
+    return map(str.strip, [value] if isinstance(value, str) else value)
+
+
+def _object(row: dict[str, Any], names: dict[str, str]) -> tuple[Any, ...]:
+    box = [float(value) for value in row["bbox"]]
+    if len(box) != 4 or not all(map(math.isfinite, box)):
+        raise ValueError(f"bbox is {row['bbox']}, not four numbers")
+    (x1, x2), (y1, y2) = sorted((box[0], box[0] + box[2])), sorted((box[1], box[1] + box[3]))
+    area = float(row.get("area") or abs(box[2] * box[3]))
+    name = _look_up(names, row["category_id"], "category")
+    return (x1, y1, x2, y2), name, bool(int(row.get("iscrowd") or 0)), area
