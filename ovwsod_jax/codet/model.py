@@ -5,7 +5,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 from ml_collections import ConfigDict
 
 from ovwsod_jax.codet.discovery import Discovery
@@ -16,13 +16,14 @@ from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.box_head import BoxHead
 from ovwsod_jax.nets.resnet import Res5, ResNetC4
 from ovwsod_jax.nets.weights import CONSTANTS, Params
+from ovwsod_jax.ops.padding import zero_outside
 from ovwsod_jax.ops.roi_align import roi_align
 
 
 class Scene(NamedTuple):
-    """An image's map, the map's true size, and what the RPN makes of it."""
+    """What the region head reads of an image, the map's true size, and the RPN's output."""
 
-    features: Float[Array, "h w C"]
+    features: PyTree
     size: Int[Array, " 2"]
     anchors: Anchors
 
@@ -30,23 +31,35 @@ class Scene(NamedTuple):
 class LightHead(nn.Module):
     """A feature per box on a frozen backbone: how the box sits, beside what is in it.
 
-    The second half reads the mean of the whole width of the map, since a projection that was
-    learnt on the boxed classes loses what sets the others apart.
+    The first half reads a narrowed map, as the RPN does. The second is the mean of the whole
+    map in the box, since a projection that was learnt on the boxed classes loses what sets
+    others apart.
     """
 
-    layout: BoxHead
+    stride: int
+    channels: int
+    bins: int
+    context: float
+    width: int
+    dtype: DTypeLike
 
-    @nn.compact
-    def __call__(
-        self, features: Float[Array, "h w C"], size: Int[Array, " 2"], boxes: Float[Array, "R 4"]
-    ) -> Float[Array, "R F"]:
-        layout = self.layout
-        mean = roi_align(
-            features.astype(layout.dtype), boxes, stride=layout.stride, bins=1, size=size
+    def setup(self) -> None:
+        self.narrow, self.narrow_norm = nn.Dense(self.channels, dtype=self.dtype), nn.LayerNorm()
+        self.layout = BoxHead(
+            self.stride, self.width, "mean", self.bins, self.context, 0, self.dtype
         )
-        content = nn.LayerNorm(name="norm")(mean[:, 0, 0].astype(jnp.float32))
-        content = nn.relu(nn.Dense(2 * layout.width, dtype=layout.dtype, name="content")(content))
-        return jnp.concatenate([layout(features, size, boxes), content], axis=1)
+        self.mean_norm = nn.LayerNorm()
+
+    def maps(self, features: Float[Array, "h w C"], size: Int[Array, " 2"]) -> tuple[Array, Array]:
+        """The narrow map and the whole one."""
+        features = zero_outside(features, size).astype(self.dtype)
+        return self.narrow_norm(self.narrow(features)), features
+
+    def __call__(
+        self, maps: tuple[Array, Array], size: Int[Array, " 2"], boxes: Float[Array, "R 4"]
+    ) -> Float[Array, "R F"]:
+        mean = roi_align(maps[1], boxes, stride=self.stride, bins=1, size=size)[:, 0, 0]
+        return jnp.concatenate([self.layout(maps[0], size, boxes), self.mean_norm(mean)], axis=1)
 
 
 class Network(nn.Module):
@@ -63,6 +76,9 @@ class Network(nn.Module):
             features, size = self.backbone(view.image, view.size, view.extent)
         else:
             features, size = view.image, view.size // self.backbone.stride
+        if isinstance(self.region_head, LightHead):
+            maps = self.region_head.maps(features, size)
+            return Scene(maps, size, self.rpn(maps[0], size))
         return Scene(features, size, self.rpn(features, size))
 
     def describe(
@@ -99,8 +115,7 @@ def build(config: ConfigDict, params: Params, dtype: DTypeLike) -> Network:
     if isinstance(backbone, ResNetC4):
         head = Res5(8 * backbone.inner, 8 * backbone.outer, backbone.msra, dtype)
     else:
-        options = model.box_head.to_dict()
-        head = LightHead(BoxHead(backbone.stride, pooler="mean", dtype=dtype, **options))
+        head = LightHead(backbone.stride, dtype=dtype, **model.box_head.to_dict())
     return Network(
         backbone,
         Rpn(backbone.stride, dtype=dtype, **model.rpn.to_dict()),

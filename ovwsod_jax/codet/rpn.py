@@ -40,25 +40,16 @@ class Proposals(NamedTuple):
 
 
 class Rpn(nn.Module):
-    """A 3x3 convolution, then a logit and four deltas for each anchor.
-
-    Attributes:
-      ratios: Of height to width.
-      channels: A learnt projection narrows the map to this first; 0 for none.
-    """
+    """A 3x3 convolution, then a logit and four deltas for each anchor. Ratios are height/width."""
 
     stride: int
     sizes: tuple[int, ...]
     ratios: tuple[float, ...]
-    channels: int = 0
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, features: Float[Array, "h w C"], size: Int[Array, " 2"]) -> Anchors:
         x, init = zero_outside(features, size), nn.initializers.normal(0.01)
-        if self.channels:
-            x = nn.LayerNorm(name="norm")(x.astype(jnp.float32))
-            x = zero_outside(nn.Dense(self.channels, dtype=self.dtype, name="narrow")(x), size)
         x = nn.Conv(x.shape[2], (3, 3), padding=1, kernel_init=init, dtype=self.dtype, name="conv")(
             x
         )
@@ -99,11 +90,11 @@ def label(anchors: Anchors, truth: Truth) -> tuple[Bool[Array, " A"], Bool[Array
     The best anchors of each object are positive too, if they touch it at all.
     """
     objects = jnp.where(truth.valid[:, None], truth.boxes, 0)
-    iou = box_ops.overlap(objects[:, None], anchors.boxes).iou() * anchors.valid
+    boxes = jnp.where(anchors.valid[:, None], anchors.boxes, 0)
+    iou = box_ops.overlap(boxes[:, None], objects).iou()
     # Anchors of one area that all contain an object tie, and rounding must not choose among them.
-    most = iou.max(axis=1, keepdims=True)
-    best = jnp.any(iou > most * (1 - _TIE), axis=0)
-    highest = iou.max(axis=0)
+    best = jnp.any(iou > iou.max(axis=0) * (1 - _TIE), axis=1)
+    highest = iou.max(axis=1)
     positive = best | (highest >= _POSITIVE_FROM)
     return positive, anchors.valid & ~positive & (highest < _NEGATIVE_BELOW)
 

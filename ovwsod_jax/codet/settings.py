@@ -16,8 +16,8 @@ def defaults() -> ConfigDict:
         weights="timm/resnet50.a1_in1k",
         frozen=("backbone/stem", "backbone/res2"),
         cache_features=False,
-        rpn=ConfigDict(dict(sizes=(32, 64, 128, 256, 512), ratios=(0.5, 1.0, 2.0), channels=0)),
-        box_head=ConfigDict(dict(bins=5, context=0.125, channels=64, width=256)),
+        rpn=ConfigDict(dict(sizes=(32, 64, 128, 256, 512), ratios=(0.5, 1.0, 2.0))),
+        box_head=ConfigDict(dict(bins=4, context=0.125, channels=96, width=256)),
     )
     config.text = ConfigDict(
         dict(
@@ -90,9 +90,9 @@ def check(config: ConfigDict) -> None:
     one_of(config, "model.backbone", "resnet50", "dinov2")
     one_of(config, "discovery.rule", "mlp", "heuristic", "region_word", "max_size")
     one_of(config, "discovery.guidance", "l1", "l2", "none")
-    within(config, 0, None, "model.rpn.channels model.box_head.channels model.box_head.context")
+    within(config, 0, None, "model.box_head.context discovery.rate_factor")
     within(config, 0, None, "loss.captions loss.image_text loss.near loss.far eval.cover_images")
-    within(config, 0, None, "discovery.rate_factor")
+    within(config, 1, None, "model.box_head.channels")
     within(config, 0.01, None, "model.rpn.ratios")
     within(config, 1, None, "model.rpn.sizes model.box_head.bins model.box_head.width")
     within(config, 1, None, "concepts.min_mentions discovery.regions train.object_slots")
