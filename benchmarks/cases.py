@@ -1,17 +1,17 @@
-"""What is timed. Each case gives our work and PyTorch's, on the same generated inputs."""
+"""DANCE's rows, and those of the operations."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 import torch
-from jax.sharding import Mesh
 from ml_collections import ConfigDict
 from torchvision import ops
 
 from benchmarks import torch_dance
+from benchmarks.common import Case, Setting, first_rate, our_step, random_boxes
 from ovwsod_jax import settings
 from ovwsod_jax.dance.batches import Batch
 from ovwsod_jax.dance.examples import make_supervision, make_view
@@ -20,42 +20,12 @@ from ovwsod_jax.dance.inference import Predictor, Regions
 from ovwsod_jax.dance.method import Dance
 from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.proposals import Proposals
-from ovwsod_jax.engine import optimizer
-from ovwsod_jax.engine.mesh import replicate, shard
-from ovwsod_jax.engine.step import State, make_step
+from ovwsod_jax.engine.mesh import shard
 from ovwsod_jax.ops.nms import detect
 from ovwsod_jax.ops.roi_align import roi_align
 from ovwsod_jax.ops.roi_pool import roi_pool
 
 _CLASSES = 20
-
-
-class Setting(NamedTuple):
-    mesh: Mesh
-    device: torch.device
-    size: tuple[int, int]
-    proposals: int
-    batch: int
-
-    def tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.tensor(np.asarray(array), device=self.device)
-
-
-class Case(NamedTuple):
-    """`ours` and `baseline` must return the same numbers. The baseline is told whether to use
-    bfloat16, and its result is passed through `layout` to be compared."""
-
-    ours: Callable[[], Any]
-    baseline: Callable[[bool], torch.Tensor]
-    layout: Callable[[torch.Tensor], torch.Tensor] = lambda x: x
-
-
-def _boxes(rng: np.random.Generator, count: int, size: tuple[int, int]) -> np.ndarray:
-    """Sized like selective search's: sides from 4% of the image to all of it, evenly in log."""
-    share = np.exp(rng.uniform(np.log(0.04), 0, (count, 1)) + rng.normal(0, 0.35, (count, 2)))
-    sides = np.maximum(np.minimum(share, 1) * size[::-1], 2)
-    corner = rng.uniform(0, 1, (count, 2)) * (size[::-1] - sides)
-    return np.floor(np.concatenate([corner, corner + sides], axis=1)).astype(np.float32)
 
 
 def _image(setting: Setting, seed: int) -> tuple[np.ndarray, np.ndarray, Proposals]:
@@ -66,7 +36,7 @@ def _image(setting: Setting, seed: int) -> tuple[np.ndarray, np.ndarray, Proposa
         np.exp(-((y - a) ** 2 + (x - b) ** 2) * 30) for a, b in ((0.3, 0.2), (0.7, 0.8), (0.5, 0.5))
     ]
     plain = Proposals.plain(
-        _boxes(rng, setting.proposals - 3, setting.size), np.ones(setting.proposals - 3)
+        random_boxes(rng, setting.proposals - 3, setting.size), np.ones(setting.proposals - 3)
     )
     proposals = Hgps()(plain, [(3, np.maximum(*blobs[:2])), (14, blobs[2])])
     pixels = rng.integers(0, 256, (height, width, 3), np.uint8)
@@ -92,21 +62,9 @@ def dance_train(setting: Setting) -> Case:
         )
         for pixels, tags, proposals in images
     ]
-    batch = shard(stack(rows), setting.mesh)
-    trained, frozen = replicate(
-        optimizer.split(jax.tree.map(np.copy, params), config.model.frozen), setting.mesh
-    )
-    transform = optimizer.create(config.optimizer, config.train.steps)
-    state = replicate(State(trained, transform.init(trained)), setting.mesh)
-    update = make_step(method.loss, transform, setting.mesh, seed=0)
-
-    def ours() -> jax.Array:
-        nonlocal state
-        state, metrics = jax.block_until_ready(update(state, frozen, batch, 0))
-        return metrics["loss"]
-
-    rate = float(optimizer.schedule(config.optimizer, config.train.steps)(0))
-    trainer = torch_dance.Trainer(torch_dance.Dance(params).to(setting.device), rate)
+    batch = stack(rows)
+    ours = our_step(setting, config, method.loss, params, batch)
+    trainer = torch_dance.Trainer(torch_dance.Dance(params).to(setting.device), first_rate(config))
     pixels = setting.tensor(batch.view.image)
     theirs = []
     for _, tags, each in images:
@@ -136,7 +94,7 @@ def dance_infer(setting: Setting) -> Case:
 def _pooling_inputs(setting: Setting, stride: int, channels: int, count: int) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
     shape = (setting.size[0] // stride - 1, setting.size[1] // stride - 1, channels)
-    features, boxes = rng.standard_normal(shape, np.float32), _boxes(rng, count, setting.size)
+    features, boxes = rng.standard_normal(shape, np.float32), random_boxes(rng, count, setting.size)
     maps = setting.tensor(features).permute(2, 0, 1)[None].contiguous()
     return *jax.device_put((features, boxes)), maps, [setting.tensor(boxes)]
 
@@ -168,7 +126,7 @@ def _roi_align(setting: Setting, backward: bool) -> Case:
 
 def nms_per_class(setting: Setting) -> Case:
     rng = np.random.default_rng(0)
-    boxes = _boxes(rng, setting.proposals, setting.size)
+    boxes = random_boxes(rng, setting.proposals, setting.size)
     # As from a trained model: most scores are tiny, and the high ones crowd around a few objects.
     closeness = ops.box_iou(torch.tensor(boxes), torch.tensor(boxes[:_CLASSES])).numpy()
     scores = np.exp(8 * closeness + rng.normal(-11, 1.5, closeness.shape)).astype(np.float32)
@@ -180,11 +138,15 @@ def nms_per_class(setting: Setting) -> Case:
     return Case(lambda: ours(*arrays).scores, lambda _: torch_dance.select(*tensors))
 
 
-CASES: dict[str, Callable[[Setting], Case]] = {
+_CASES: dict[str, Callable[[Setting], Case]] = {
     "dance_train": dance_train,
     "dance_infer": dance_infer,
     "roi_pool": roi_pool_forward,
     "roi_align": functools.partial(_roi_align, backward=False),
     "roi_align_backward": functools.partial(_roi_align, backward=True),
     "nms": nms_per_class,
+}
+CASES = {
+    name: lambda setting, case=case: case(setting.or_else((688, 917), 2))
+    for name, case in _CASES.items()
 }

@@ -24,9 +24,12 @@ import numpy as np
 import torch
 from jax.sharding import Mesh
 
-from benchmarks.cases import CASES, Case, Setting
+from benchmarks import cases, codet_cases
+from benchmarks.common import Case, Setting
 from ovwsod_jax.engine.mesh import AXIS
 from ovwsod_jax.files import write_json
+
+CASES = cases.CASES | codet_cases.CASES
 
 
 def measure(case: Case, on_gpu: bool, repeats: int) -> dict[str, float]:
@@ -66,9 +69,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--json", type=Path, help="write the rows to this file")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--size", nargs=2, type=int, default=(688, 917), metavar=("H", "W"))
-    parser.add_argument("--proposals", type=int, default=2000)
-    parser.add_argument("--batch", type=int, default=2, help="images in a training step")
+    parser.add_argument("--size", nargs=2, type=int, metavar=("H", "W"))
+    parser.add_argument("--proposals", type=int, default=2000, help="for DANCE and the operations")
+    parser.add_argument("--batch", type=int, help="images in a training step")
     parser.add_argument("--repeats", type=int, help="5 on a CPU and 30 on a GPU")
     args = parser.parse_args()
 
@@ -80,7 +83,7 @@ def main() -> None:
         )
     torch.backends.cudnn.benchmark = True
     mesh, target = Mesh(np.array([device]), (AXIS,)), torch.device("cuda" if on_gpu else "cpu")
-    setting = Setting(mesh, target, tuple(args.size), args.proposals, args.batch)
+    setting = Setting(mesh, target, args.size and tuple(args.size), args.proposals, args.batch)
     print(f"{device.device_kind}, jax {jax.__version__}, torch {torch.__version__}")
     print(f"{'':20}{'ours, s':>10}{'PyTorch, s':>12}{'speed-up':>10}{'difference':>12}")
 

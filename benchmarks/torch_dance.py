@@ -41,11 +41,11 @@ class Dance(nn.Module):
 
         fc1, fc2 = params["box_head"]["fc1"], params["box_head"]["fc2"]
         by_channel = fc1["kernel"].reshape(49, 512, -1).transpose(1, 0, 2).reshape(49 * 512, -1)
-        first = _linear(fc1 | {"kernel": by_channel})
-        self.box_head = nn.Sequential(first, nn.ReLU(True), _linear(fc2), nn.ReLU(True))
+        first = linear(fc1 | {"kernel": by_channel})
+        self.box_head = nn.Sequential(first, nn.ReLU(True), linear(fc2), nn.ReLU(True))
         heads = params["heads"]
-        self.regions = _linear(heads["regions"])
-        self.classes = nn.ModuleList(_linear(heads[f"classes{k}"]) for k in range(len(heads) - 1))
+        self.regions = linear(heads["regions"])
+        self.classes = nn.ModuleList(linear(heads[f"classes{k}"]) for k in range(len(heads) - 1))
         self.register_buffer("mean", torch.tensor([123.675, 116.28, 103.53]))
         self.register_buffer("deviation", torch.tensor([58.395, 57.12, 57.375]))
 
@@ -123,7 +123,7 @@ def _assign(image: Image, scores: Tensor | None) -> tuple[Tensor, Tensor]:
     return torch.where(iou >= 0.5, classes[nearest], rest), weights[nearest]
 
 
-def _linear(layer: dict[str, np.ndarray]) -> nn.Module:
+def linear(layer: dict[str, np.ndarray]) -> nn.Module:
     return _filled(nn.Linear(*layer["kernel"].shape), layer["kernel"].T, layer)
 
 

@@ -66,3 +66,39 @@ def tiny(tmp_path_factory, cache):
         "train.checkpoint_every": "4",
         "eval.short_side": "84",
     }
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    return support.write_tiny_clip(tmp_path_factory.mktemp("clip"))
+
+
+@pytest.fixture(scope="session")
+def tiny_codet(tiny, tiny_clip):
+    """Overrides that shrink `codet_quickstart` to seconds, with no download."""
+    shared = "precision data.cache model.weights train.steps train.log_every train.checkpoint_every"
+    sides = "data.long_side data.caption_long_side train.short_side train.caption_short_side"
+    return (
+        {name: tiny[name] for name in shared.split()}
+        | dict.fromkeys(sides.split(), "84")
+        | {
+            "data.train": "scenes://boxes/10",
+            "data.captions": "scenes://captions/14",
+            "data.eval": "scenes://coco_test/5",
+            "text.weights": str(tiny_clip),
+            "model.rpn.sizes": "24,40",
+            "model.box_head.channels": "8",
+            "model.box_head.width": "16",
+            "model.box_head.bins": "2",
+            "discovery.regions": "8",
+            "train.box_share": "0.5",
+            "train.caption_ratio": "2",
+            "train.caption_block_size": "4",
+            "train.anchors": "32",
+            "train.proposals": "32",
+            "train.regions": "16",
+            "eval.short_side": "84",
+            "eval.proposals": "32",
+            "eval.score_threshold": "0",
+        }
+    )

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from PIL import Image
 from safetensors.numpy import save_file
+from tokenizers.pre_tokenizers import ByteLevel
 
 from ovwsod_jax.engine import checkpoints
 from ovwsod_jax.engine.mesh import AXIS
@@ -60,6 +61,32 @@ def write_tiny_dinov2(folder, width=64, depth=2):
         block |= {"mlp.fc1": (4 * width, width), "mlp.fc2": (width, 4 * width)}
         layers |= {f"encoder.layer.{i}.{name}": shape for name, shape in block.items()}
         shapes |= {f"encoder.layer.{i}.layer_scale{j}.lambda1": (width,) for j in (1, 2)}
+    return _write_random(folder, shapes, layers)
+
+
+def write_tiny_clip(folder, width=32):
+    """A text tower with random weights, and a tokenizer that spells words out."""
+    letters = sorted(ByteLevel.alphabet())
+    tokens = [*letters, *(f"{x}</w>" for x in letters), "<|startoftext|>", "<|endoftext|>"]
+    (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    text = dict(vocab_size=len(tokens), hidden_size=width, intermediate_size=2 * width)
+    text |= dict(num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=40)
+    text |= dict(bos_token_id=len(tokens) - 2, eos_token_id=len(tokens) - 1)
+    (folder / "config.json").write_text(json.dumps({"model_type": "clip", "text_config": text}))
+    shapes = {
+        "text_model.embeddings.token_embedding.weight": (len(tokens), width),
+        "text_model.embeddings.position_embedding.weight": (40, width),
+        "text_projection.weight": (width, width),
+    }
+    block = {f"self_attn.{n}_proj": (width, width) for n in ("q", "k", "v", "out")}
+    block |= {"layer_norm1": (width,), "layer_norm2": (width,)}
+    block |= {"mlp.fc1": (2 * width, width), "mlp.fc2": (width, 2 * width)}
+    layers = {f"text_model.encoder.layers.0.{name}": shape for name, shape in block.items()}
+    return _write_random(folder, shapes, layers | {"text_model.final_layer_norm": (width,)})
+
+
+def _write_random(folder, shapes, layers):
     for name, shape in layers.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     rng = np.random.default_rng(0)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from ovwsod_jax import settings
+from ovwsod_jax.configs.codet_ovcoco import VARIANTS
 from ovwsod_jax.engine import method
 from ovwsod_jax.errors import UserError
 
@@ -12,7 +13,9 @@ SHIPPED = [file.stem for file in (ROOT / "configs").glob("[!_]*.py")]
 
 
 @pytest.mark.parametrize(
-    "name", [*SHIPPED, "dance_voc07.py:regress", "dance_voc12:wsbdn", "dance_voc07:first_revision"]
+    "name",
+    [*SHIPPED, "dance_voc07.py:regress", "dance_voc12:wsbdn", "dance_voc07:first_revision"]
+    + [f"codet_{name}:{variant}" for name in ("small", "ovcoco") for variant in VARIANTS],
 )
 def test_shipped_configs_are_valid_and_survive_json(name):
     config = settings.load(name, {})
@@ -53,7 +56,8 @@ def test_a_stored_config_gains_newer_fields():
     assert settings.restore(stored, {}).eval.pictures == 16
 
 
-def test_every_field_is_documented():
+@pytest.mark.parametrize("config", ["dance_small", "codet_small"])
+def test_every_field_is_documented(config):
     text = (ROOT / "docs/configuration.md").read_text()
-    fields = dict(settings.flatten(settings.load("dance_small", {}).to_dict()))
+    fields = dict(settings.flatten(settings.load(config, {}).to_dict()))
     assert [name for name in fields if f"`{name}`" not in text] == []

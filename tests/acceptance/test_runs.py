@@ -68,7 +68,7 @@ def test_never_slower_than_pytorch(tmp_path):
     script = MAIN.parent / "benchmarks/run.py"
     subprocess.run([sys.executable, script, f"--json={tmp_path / 'rows.json'}"], check=True)
     rows = json.loads((tmp_path / "rows.json").read_text())
-    assert len(rows) == 6
+    assert len(rows) == 9
     assert [row["name"] for row in rows if row["ours_s"] > row["baseline_s"]] == []
 
 

@@ -61,3 +61,22 @@ def test_mistakes_are_named(read, text, message):
 def test_another_encoding_is_refused(read):
     with pytest.raises(UserError, match="save it again as UTF-8"):
         read("image,tags\na.jpg,café\n", encoding="cp1252")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'image,caption\na.jpg,"A cat, a dog; both"\nc.jpg,\na.jpg,Two\n'),
+        ("a.csv", "Image,Caption\r\na.jpg,A cat, a dog; both\r\na.jpg, Two \r\nc.jpg\r\n"),
+        ("a.csv", 'caption;image;caption\n"A cat,\na dog; both";a.jpg;Two\n;c.jpg;\n'),
+        (
+            "a.jsonl",
+            '{"image": "a.jpg", "captions": ["A cat, a dog; both", "Two"]}\n'
+            '{"image": "c.jpg", "caption": null}',
+        ),
+    ],
+)
+def test_captions(read, tmp_path, name, text):
+    read(text, name)
+    records = read_dataset(str(tmp_path / name), tmp_path).records
+    assert [record.captions for record in records] == [("A cat, a dog; both", "Two"), ()]

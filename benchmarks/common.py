@@ -1,0 +1,69 @@
+"""What the cases share. Each gives our work and PyTorch's, on the same generated inputs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from ovwsod_jax.engine import optimizer
+from ovwsod_jax.engine.mesh import replicate, shard
+from ovwsod_jax.engine.step import Loss, State, make_step
+
+
+class Setting(NamedTuple):
+    """What the command line left out is None, until a case fills in its own default."""
+
+    mesh: Mesh
+    device: torch.device
+    size: tuple[int, int] | None
+    proposals: int
+    batch: int | None
+
+    def or_else(self, size: tuple[int, int], batch: int) -> "Setting":
+        return self._replace(size=self.size or size, batch=self.batch or batch)
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.tensor(np.asarray(array), device=self.device)
+
+
+class Case(NamedTuple):
+    """`ours` and `baseline` must return the same numbers. The baseline is told whether to use
+    bfloat16, and its result is passed through `layout` to be compared."""
+
+    ours: Callable[[], Any]
+    baseline: Callable[[bool], torch.Tensor]
+    layout: Callable[[torch.Tensor], torch.Tensor] = lambda x: x
+
+
+def random_boxes(rng: np.random.Generator, count: int, size: tuple[int, int]) -> np.ndarray:
+    """Sized like selective search's: sides from 4% of the image to all of it, evenly in log."""
+    share = np.exp(rng.uniform(np.log(0.04), 0, (count, 1)) + rng.normal(0, 0.35, (count, 2)))
+    sides = np.maximum(np.minimum(share, 1) * size[::-1], 2)
+    corner = rng.uniform(0, 1, (count, 2)) * (size[::-1] - sides)
+    return np.floor(np.concatenate([corner, corner + sides], axis=1)).astype(np.float32)
+
+
+def our_step(
+    setting: Setting, config: ConfigDict, loss: Loss, params: dict[str, Any], batch: Any
+) -> Callable[[], jax.Array]:
+    """Each call makes the loop's update on the same batch, and gives the loss."""
+    batch, params = shard(batch, setting.mesh), jax.tree.map(np.copy, params)
+    trained, frozen = replicate(optimizer.split(params, config.model.frozen), setting.mesh)
+    transform = optimizer.create(config.optimizer, config.train.steps)
+    state = replicate(State(trained, transform.init(trained)), setting.mesh)
+    update = make_step(loss, transform, setting.mesh, seed=0)
+
+    def step() -> jax.Array:
+        nonlocal state
+        state, metrics = jax.block_until_ready(update(state, frozen, batch, 0))
+        return metrics["loss"]
+
+    return step
+
+
+def first_rate(config: ConfigDict) -> float:
+    return float(optimizer.schedule(config.optimizer, config.train.steps)(0))

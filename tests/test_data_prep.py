@@ -1,0 +1,109 @@
+import http.server
+import io
+import json
+import tarfile
+import threading
+import zipfile
+
+import numpy as np
+import pytest
+
+from data_prep import download, split_ovcoco
+from ovwsod_jax.data.sources import read_dataset
+from tests.support import write_image
+
+CONTENT = np.random.default_rng(0).bytes(200_000)
+
+
+def archive(address, name):
+    buffer = io.BytesIO()
+    if address.endswith(".zip"):
+        with zipfile.ZipFile(buffer, "w") as members:
+            members.writestr(name, CONTENT)
+    else:
+        with tarfile.open(fileobj=buffer, mode="w") as members:
+            member = tarfile.TarInfo(name)
+            member.size = len(CONTENT)
+            members.addfile(member, io.BytesIO(CONTENT))
+    return buffer.getvalue()
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, start = self.server, int(self.headers["Range"][6:-1])
+        server.starts.append(start)
+        body = server.files[self.path[1:]][start if server.ranges else 0 :]
+        self.send_response((206 if server.ranges else 200) if body else 416)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body[: server.cut_after])
+        server.cut_after = None
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        addresses = [address for *_, own in download.DATASETS.values() for address in own]
+        server.files = {address: archive(address, f"{address}.bin") for address in addresses}
+        server.starts, server.ranges, server.cut_after = [], True, None
+        options = [f"--root={tmp_path / 'root'}", f"--mirror=http://127.0.0.1:{server.server_port}"]
+        server.download = lambda name: download.main([name, *options])
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("name", "ranges"), [("coco2017", True), ("voc2007", False)])
+def test_a_download_continues(server, tmp_path, name, ranges):
+    server.cut_after, server.ranges = 70_000, ranges
+    with pytest.raises(SystemExit, match="Run this again to continue"):
+        server.download(name)
+    server.download(name)
+    server.download(name)
+    _, folder, addresses = download.DATASETS[name]
+    assert server.starts == [0, 70_000] + [0] * (len(addresses) - 1)
+    for address in addresses:
+        assert (tmp_path / "root" / folder / f"{address}.bin").read_bytes() == CONTENT
+    assert {file.suffix for file in (tmp_path / "root/downloads").iterdir()} == {".done"}
+
+
+def test_a_bad_archive_is_refused_and_fetched_again(server, tmp_path):
+    (address,) = download.DATASETS["voc2012"][2]
+    whole = server.files[address]
+    for bad in (b"<html>Moved</html>", archive(address, "../outside.bin")):
+        server.files[address] = bad
+        with pytest.raises(SystemExit, match="is damaged"):
+            server.download("voc2012")
+    assert not (tmp_path / "outside.bin").exists()
+    # One that arrived whole, but was not unpacked, is not sent twice.
+    server.files[address] = whole
+    (tmp_path / "root/downloads" / address.partition("/")[2]).write_bytes(whole)
+    server.download("voc2012")
+    assert (tmp_path / "root" / f"{address}.bin").read_bytes() == CONTENT
+
+
+def test_the_ovcoco_split(tmp_path):
+    base, novel = split_ovcoco.BASE, split_ovcoco.NOVEL
+    assert (len(base), len(novel), len(base | novel)) == (48, 17, 65)
+    names, shown = [*sorted(base | novel), "stop sign"], [["person", "cat"], ["cat"], ["stop sign"]]
+    content = {
+        "images": [{"id": i, "file_name": f"{i}.jpg"} for i in range(3)],
+        "categories": [{"id": i, "name": name} for i, name in enumerate(names)],
+        "annotations": [
+            {"image_id": i, "category_id": names.index(name), "bbox": [1, 1, 5, 5]}
+            for i, own in enumerate(shown)
+            for name in own
+        ],
+    }
+    for i in range(3):
+        write_image(tmp_path / f"coco/val2017/{i}.jpg")
+    (source := tmp_path / "coco/instances_val2017.json").write_text(json.dumps(content))
+    split_ovcoco.main([str(source), str(source), f"--out={tmp_path / 'else/where'}"])
+    train, val = (read_dataset(str(p), tmp_path) for p in sorted(tmp_path.glob("else/where/*")))
+    assert [record.tags for record in train.records] == [("person",)]
+    assert [record.tags for record in val.records] == [("cat", "person"), ("cat",)]
+    assert train.vocabulary == val.vocabulary == tuple(names)
