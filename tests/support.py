@@ -117,6 +117,15 @@ def run_main(*arguments, devices=1):
     return out + errors
 
 
+def train(config, workdir, overrides, devices=1):
+    run_main(f"--config={config}", f"--workdir={workdir}", *flags(overrides), devices=devices)
+    return workdir
+
+
+def scores(workdir):
+    return json.loads((workdir / "eval.json").read_text())
+
+
 def logged(workdir):
     """The lines of metrics.jsonl, timings aside."""
     lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())

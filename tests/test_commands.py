@@ -14,15 +14,11 @@ from ovwsod_jax.cli import main
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.engine.checkpoints import latest_step
 from tests import support
-from tests.support import assert_trees_close, final_params, flags, logged, run_main
+from tests.support import assert_trees_close, final_params, flags, logged, run_main, scores
 
 
 def command(workdir, overrides, config="dance_quickstart"):
     return [f"--config={config}", f"--workdir={workdir}", *flags(overrides)]
-
-
-def scores(workdir):
-    return json.loads((workdir / "eval.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +87,23 @@ def test_vgg16_from_pixels_in_bfloat16_with_tta(tiny, tmp_path):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(params)} == {"float32"}
     assert params["backbone"]["vgg5_conv1"]["bias"].any()
     assert not params["backbone"]["vgg4_conv3"]["bias"].any()
+
+
+def test_dance_on_coco_files(trained, tiny, tmp_path, capsys):
+    own = {"data.train": "scenes://boxes/10", "data.eval": "scenes://coco_test/5", "train.steps": 1}
+    assert main(command(tmp_path, tiny | own | {"eval.corloc": False})) == 0
+    assert json.loads((tmp_path / "config.json").read_text())["classes"] == [
+        "ball",
+        "flower",
+        "tile",
+    ]
+    assert {"AP", "AP50", "AP50/ball"} <= set(scores(tmp_path))
+    assert "AP50_novel" not in scores(tmp_path)
+    photo = next((trained / "pictures").iterdir())
+    assert main(
+        ["predict", f"--workdir={trained}", f"--out={tmp_path}", "--vocabulary=a", str(photo)]
+    )
+    assert "detects only its own classes" in capsys.readouterr().err
 
 
 def test_eval_needs_only_the_work_directory(trained, tmp_path):

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from ovwsod_jax.nets.pixels import normalise
 from ovwsod_jax.nets.weights import CONSTANTS
+from ovwsod_jax.ops.convolutions import pointwise, region_conv
 from ovwsod_jax.ops.padding import zero_outside
 from ovwsod_jax.ops.roi_align import roi_align
 
@@ -40,16 +41,13 @@ class _Conv(nn.Module):
         bias = self.variable(CONSTANTS, "bias", jnp.zeros, self.features)
         x, kernel = x.astype(self.dtype), (kernel * scale.value).astype(self.dtype)
         if self.side == 1:
-            y = x @ kernel[0, 0]
+            y = pointwise(x, kernel[0, 0])
+        elif x.ndim == 4:
+            y = region_conv(x, kernel, self.stride)
         else:
-            y = lax.conv_general_dilated(
-                x.reshape(-1, *x.shape[-3:]),
-                kernel,
-                (self.stride,) * 2,
-                ((self.side // 2,) * 2,) * 2,
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            )
-            y = y.reshape(*x.shape[:-3], *y.shape[1:])
+            strides, padding = (self.stride,) * 2, ((self.side // 2,) * 2,) * 2
+            axes = ("NHWC", "HWIO", "NHWC")
+            y = lax.conv_general_dilated(x[None], kernel, strides, padding, None, None, axes)[0]
         return pool(y) + bias.value.astype(self.dtype)
 
 
@@ -141,9 +139,13 @@ class Res5(nn.Module):
         self, features: Float[Array, "h w C"], size: Int[Array, " 2"], boxes: Float[Array, "R 4"]
     ) -> Float[Array, "R outer"]:
         def pool(x: Array, step: int) -> Array:
-            return roi_align(x, boxes, stride=ResNetC4.stride, bins=14, step=step, size=size)
+            pooled = roi_align(x, boxes, stride=ResNetC4.stride, bins=14, step=step, size=size)
+            return jnp.moveaxis(pooled, 0, 2)
 
         stage = _Stage(
             DEPTHS["res5"], self.inner, self.outer, 2, self.msra, self.dtype, name="res5"
         )
-        return stage(zero_outside(features, size), pool=pool).mean((1, 2), jnp.float32)
+        x = stage(zero_outside(features, size), pool=pool)
+        # On a CPU a product is several times as fast as a reduction over the leading axes.
+        total = jnp.tensordot(jnp.ones(x.shape[:2], x.dtype), x, preferred_element_type=jnp.float32)
+        return total / len(x) ** 2

@@ -1,4 +1,4 @@
-"""The backbones with the hub's weights, against PyTorch's implementations."""
+"""The backbones and text towers with the hub's weights, against PyTorch's implementations."""
 
 import jax
 import numpy as np
@@ -10,6 +10,8 @@ from ovwsod_jax.data.images import read_image, resize
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.box_head import BoxHead
+from ovwsod_jax.nets.resnet import Res5
+from ovwsod_jax.nets.text import TextEncoder
 from ovwsod_jax.nets.weights import locate
 from tests.support import assert_relative
 
@@ -29,8 +31,10 @@ def run(cache):
     def run(name, source):
         params = backbones.load(name, source)
         module = backbones.build(name, params["backbone"], "imagenet", "float32")
+        constants = params.get("constants", {}).get("backbone", {})
+        variables = {"params": params["backbone"], "constants": constants}
         inputs = pad(image, SIZE + 28), SIZE, SIZE
-        features, (h, w) = jax.jit(module.apply)({"params": params["backbone"]}, *inputs)
+        features, (h, w) = jax.jit(module.apply)(variables, *inputs)
         return features[:h, :w], params, torch.tensor(scaled).float().permute(2, 0, 1)[None]
 
     with torch.no_grad():
@@ -68,3 +72,48 @@ def test_vgg16_with_fc6_and_fc7_matches_torchvision(run):
     pooled = torchvision.ops.roi_pool(maps, [torch.tensor(boxes)], 7, 1 / 8)
     head = BoxHead(8).apply({"params": params["box_head"]}, ours, np.array(ours.shape[:2]), boxes)
     assert_relative(head, model.classifier[:5](pooled.flatten(1)).numpy(), 1e-4)
+
+
+@pytest.mark.parametrize("source", ["timm/resnet50.a1_in1k", "microsoft/resnet-50"])
+def test_resnet50_matches_its_library(run, source):
+    import timm
+    import torch
+    import torchvision
+    from transformers import ResNetModel
+
+    ours, params, pixels = run("resnet50", source)
+    if source.startswith("timm"):
+        model = timm.create_model(f"hf-hub:{source}", pretrained=True).eval()
+        maps, res5 = model.forward_intermediates(pixels, intermediates_only=True)[3], model.layer4
+    else:
+        model = ResNetModel.from_pretrained(source).eval()
+        maps, res5 = model(pixels, True).hidden_states[3], model.encoder.stages[3]
+    assert_relative(ours, maps[0].permute(1, 2, 0).numpy(), 1e-4)
+
+    boxes = np.array([[0, 0, 224, 154], [30, 20, 130, 99], [-40, 90, 60, 200]], np.float32)
+    pooled = torchvision.ops.roi_align(maps, [torch.tensor(boxes)], 14, 1 / 16, aligned=True)
+    variables = {"params": params["region_head"], "constants": params["constants"]["region_head"]}
+    head = jax.jit(Res5(msra=False).apply)(variables, ours, np.array(ours.shape[:2]), boxes)
+    assert_relative(head, res5(pooled).mean((2, 3)).numpy(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "source", ["google/owlvit-base-patch32", "google/siglip-base-patch16-224", "a small CLIP"]
+)
+def test_text_towers_match_transformers(source, tiny_clip):
+    import torch
+    from transformers import AutoModel, AutoTokenizer, CLIPTextModelWithProjection
+
+    texts = ["a cat", "A teddy bear, on a café's table.", "a very " * 50 + "long caption"]
+    is_clip, source = "/" not in source, source if "/" in source else str(tiny_clip)
+    encoder = TextEncoder(source)
+    options = dict(padding="max_length", truncation=True, max_length=encoder.tokenize(["a"]).size)
+    tokens = AutoTokenizer.from_pretrained(source)(texts, return_tensors="pt", **options).input_ids
+    with torch.no_grad():
+        if is_clip:
+            model = CLIPTextModelWithProjection.from_pretrained(source, projection_dim=32)
+            theirs = model(tokens).text_embeds
+        else:
+            theirs = AutoModel.from_pretrained(source).get_text_features(tokens).pooler_output
+    assert_relative(encoder(texts), theirs.numpy(), 1e-4)
+    assert_relative(encoder(texts[:1]), theirs[:1].numpy(), 1e-4)

@@ -9,14 +9,9 @@ import time
 import numpy as np
 import pytest
 
-from tests.support import MAIN, assert_trees_close, final_params, flags, logged, run_main
+from tests.support import MAIN, assert_trees_close, final_params, logged, train
 
 pytestmark = pytest.mark.acceptance
-
-
-def train(config, workdir, overrides, devices=1):
-    run_main(f"--config={config}", f"--workdir={workdir}", *flags(overrides), devices=devices)
-    return workdir
 
 
 def test_make_demo_in_a_fresh_clone(tmp_path, monkeypatch):

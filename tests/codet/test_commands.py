@@ -12,15 +12,11 @@ from ovwsod_jax.codet.batches import TrainingBatches
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.engine.checkpoints import latest_step
 from ovwsod_jax.errors import UserError
-from tests.support import assert_trees_close, final_params, flags, logged, run_main
+from tests.support import assert_trees_close, final_params, flags, logged, run_main, scores
 
 
 def command(workdir, overrides, config="codet_quickstart"):
     return [f"--config={config}", f"--workdir={workdir}", *flags(overrides)]
-
-
-def scores(workdir):
-    return json.loads((workdir / "eval.json").read_text())
 
 
 @pytest.fixture(scope="module")
