@@ -59,9 +59,10 @@ def evaluate(
     splits = {"eval": _read_eval(run)}
     if config.eval.corloc:
         try:
-            dataset = read_dataset(config.data.train, Path(config.data.cache))
-            if dataset.digest != run.train_digest:
+            training = methods.read(config)
+            if training.digest != run.train_digest:
                 raise UserError("the training set has changed")
+            dataset = training.splits["train"]
             splits |= {"train": dataset} if dataset.read_objects else {}
         except (UserError, OSError) as error:
             _log.warning("no CorLoc: %s", error)

@@ -13,7 +13,7 @@ from ovwsod_jax.files import write_json
 
 FORMAT_VERSION = 1
 
-_OUTPUTS = ("checkpoints", "frozen", "metrics.jsonl", "eval.json", "results", "results.tar.gz")
+_OUTPUTS = "checkpoints frozen metrics.jsonl eval.json results results.tar.gz discovered".split()
 
 # Fields that do not change what is learnt. The training set is compared by its content instead.
 _FREE = (

@@ -89,7 +89,7 @@ class Source:
         return np.max([self.size(record) for record in records], axis=0) // self._cell
 
     def canvases(self, limit: int) -> Canvases:
-        """Shapes that hold any images of one orientation."""
+        """A shape for each orientation, and tighter ones up to `limit` in all."""
         needs = np.array([self.size(record) for record in self.records]) // self._cell
         # Rounding can make a wide image square, and it still shares batches with wide ones.
         wide = np.array([record.wide for record in self.records])

@@ -20,7 +20,8 @@ from ovwsod_jax.nets.weights import CONSTANTS, Params
 from ovwsod_jax.ops import nms
 from ovwsod_jax.ops.boxes import decode
 
-_MOST_CANVASES = 6
+# Each canvas costs a compilation, which only many images repay.
+_MOST_CANVASES, _IMAGES_PER_CANVAS = 6, 100
 
 
 def detect(settings: ConfigDict, network: Network, params: Params, view: View) -> nms.Detections:
@@ -48,7 +49,8 @@ def each_image(
 ) -> Iterator[tuple[int, PyTree]]:
     """`function` of each of the source's images, by index, one on each device at a time."""
     compiled, params = per_image(function, mesh), replicate(params, mesh)
-    records, canvases = source.records, source.canvases(_MOST_CANVASES)
+    records = source.records
+    canvases = source.canvases(min(len(records) // _IMAGES_PER_CANVAS, _MOST_CANVASES))
     groups = alike_in_shape(records, mesh.size)
 
     def load(group: list[int]) -> View:

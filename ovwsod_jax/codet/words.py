@@ -28,14 +28,10 @@ def singulars(word: str) -> tuple[str, ...]:
 
 
 class NameFinder:
-    """Finds names in any case, singular or plural. Where two overlap, the longer one wins."""
+    """Finds names and their plurals, in any case. Where two overlap, the longer one wins."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        spelt = [(tuple(words(name)), name) for name in reversed(names)]
-        # A name that is given as a plural, like "skis", is also found as a singular.
-        self._names = {
-            (*own[:-1], form): name for own, name in spelt if own for form in singulars(own[-1])
-        } | dict(spelt)
+        self._names = {tuple(words(name)): name for name in reversed(names)}
         self._longest = max(map(len, self._names))
 
     def __call__(self, caption: str) -> Iterator[str]:

@@ -185,5 +185,5 @@ def _check_classes(
     for label in np.setdiff1d(labels, tagged):
         raise UserError(
             f"{path} gives {record.id} class {label}, but its tags are classes {tagged}; "
-            f"classes count from 0 in the sorted order of the data set's {len(classes)} names"
+            f"classes count from 0 in the order of the data set's {len(classes)} names"
         )

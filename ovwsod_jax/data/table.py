@@ -84,7 +84,8 @@ def _row(path: Path, line: int, header: list[str], cells: list[str], delimiter: 
     named = max(i for i, name in enumerate(header) if name) + 1
     cells = cells + [""] * (named - len(cells))
     if extra := [cell for cell in cells[named:] if cell.strip()]:
-        if header[named - 1] not in ("tags", *_CAPTIONS):
+        # Only the last column may run over, and not while tags before it could have done so.
+        if header[named - 1] not in (["tags"] if "tags" in header else _CAPTIONS):
             raise UserError(f"{path}, line {line}: more cells than columns; put the text in quotes")
         joint = "," if header[named - 1] == "tags" else f"{delimiter} "
         cells[named - 1] = joint.join([cells[named - 1], *extra])

@@ -63,8 +63,8 @@ def _transforms(side: int) -> tuple[np.ndarray, ...]:
     inputs = np.vstack([undo @ np.eye(reach, side, start - 1) for start in starts])
     taps = np.vstack([powers(3) for _ in starts])
     outputs = np.vstack([powers(_TILE) @ np.eye(_TILE, side, start) for start in starts])
-    inputs, taps, outputs = (
-        np.kron(each, each).reshape(-1, *each.shape[1:] * 2).astype(np.float32)
-        for each in (inputs, taps, outputs)
-    )
-    return inputs, taps, outputs.transpose(1, 2, 0)
+
+    def both_axes(matrix: np.ndarray) -> np.ndarray:
+        return np.kron(matrix, matrix).reshape(-1, *matrix.shape[1:] * 2).astype(np.float32)
+
+    return both_axes(inputs), both_axes(taps), both_axes(outputs).transpose(1, 2, 0)

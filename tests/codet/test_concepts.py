@@ -88,7 +88,7 @@ def test_where_wordnet_comes_from(tmp_path, monkeypatch):
 def test_listed_names():
     find = NameFinder(["dog", "Hot Dog", "skis", "knife", "person", "t-shirt", "can", "café"])
     assert list(find("Hot dogs, DOGS and people's knives")) == ["Hot Dog", "dog", "person", "knife"]
-    assert list(find("a ski, a T shirt, the Café")) == ["skis", "t-shirt", "café"]
+    assert list(find("a ski, skis, a T shirt, the Café")) == ["skis", "t-shirt", "café"]
     assert list(find("dogma, skies and canes")) == []
 
 

@@ -49,6 +49,7 @@ def test_json_lines(read):
         ("image,tags\na.jpg,cat\nd.jpg,cat\n", r"line 3: there is no image .*d\.jpg"),
         ("image,tags\n,cat\n", "line 2: there are tags but no image"),
         ("tags,image\ncat,dog,a.jpg\n", "line 2: more cells than columns"),
+        ("image,tags,caption\na.jpg,cat,dog,Pets\n", "line 2: more cells than columns"),
         ('image,tags\na.jpg,"cat\nc.jpg,dog\n', "not closed"),
         ("image,tags\ntags.csv,cat\n", "cannot read the image"),
     ],
