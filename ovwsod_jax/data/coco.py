@@ -60,7 +60,7 @@ def parse(content: dict[str, Any], path: Path) -> tuple[list[Entry], tuple[str, 
     """The images and the names of the categories, without opening any image."""
     where = "categories"
     try:
-        names = {id: tidy(row["name"]) for id, row in _by_id(content.get("categories") or [])}
+        names = {id: _name(row) for id, row in _by_id(content.get("categories") or [])}
         where = "images"
         images = dict(_by_id(content["images"]))
         captions = {id: list(_texts(row.get("captions", []))) for id, row in images.items()}
@@ -116,6 +116,12 @@ def _by_id(rows: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
     if len(keyed) < len(rows):
         raise ValueError("two have the same id")
     return sorted(keyed.items(), key=lambda item: (len(item[0]), item[0]))
+
+
+def _name(category: dict[str, Any]) -> str:
+    if category["name"] is None or not (name := tidy(str(category["name"]))):
+        raise ValueError(f"the one with the id {category['id']} has no name")
+    return name
 
 
 def _look_up(table: dict[str, Any], id: Any, kind: str) -> Any:

@@ -71,6 +71,7 @@ def test_where_images_lie(read, tmp_path, name, folder):
         ({"images": []}, "lists no images"),
         ({"images": IMAGES * 2}, "images: two have the same id"),
         ({"images": [*IMAGES, {"id": 1, "file_name": "a.jpg"}]}, "an image twice, such as a.jpg"),
+        ({"categories": [{"id": 4, "name": " "}]}, "categories: the one with the id 4 has no name"),
         ({"images": [{"id": 1}]}, "image 1: the field 'file_name' is missing"),
         ({"images": [{"id": 1, "file_name": "c.jpg"}]}, "there is no image c.jpg"),
         ({"annotations": [CAT | {"image_id": 3}]}, "annotation 1: no image has the id 3"),
@@ -80,4 +81,4 @@ def test_where_images_lie(read, tmp_path, name, folder):
 )
 def test_mistakes_are_named(read, content, message):
     with pytest.raises(UserError, match=message):
-        read(categories=CATEGORIES, **content)
+        read(**{"categories": CATEGORIES} | content)
