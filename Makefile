@@ -15,13 +15,15 @@ $(VENV)/.ready: requirements.txt pyproject.toml
 
 $(VENV)/.baseline: $(VENV)/.ready
 	$(BIN)/pip install --quiet --editable '.[baseline]'
+	# The oracle of the LVIS evaluator. It would pull in a second OpenCV.
+	$(BIN)/pip install --quiet --no-deps lvis==0.5.3
 	touch $@
 
 demo: setup
 	$(BIN)/python main.py --config=configs/dance_quickstart.py --workdir=runs/demo
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: setup
 	$(BIN)/ruff check .

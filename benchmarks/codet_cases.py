@@ -13,6 +13,7 @@ from benchmarks.common import Case, Setting, first_rate, our_step, random_boxes
 from ovwsod_jax import settings
 from ovwsod_jax.codet import inference, model, objective, start
 from ovwsod_jax.codet.examples import Boxed, Captioned, View, make_truth, make_view
+from ovwsod_jax.codet.network import Network
 from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.embeddings import unit_rows
 from ovwsod_jax.engine.mesh import compute_dtype, per_image, replicate, shard
@@ -21,7 +22,7 @@ _OBJECTS, _CLASSES, _BASE, _CONCEPTS = 7, 80, 48, 634
 
 
 @functools.cache
-def _model() -> tuple[ConfigDict, model.Network, dict[str, Any]]:
+def _model() -> tuple[ConfigDict, Network, dict[str, Any]]:
     config, rng = settings.load("codet_ovcoco", {"model.weights": ""}), np.random.default_rng(0)
     tables = {
         "classes": unit_rows(rng.normal(size=(_CLASSES, 512))),
@@ -72,11 +73,12 @@ def caption_step(setting: Setting) -> Case:
     _model()[0].train.caption_block_size = count = setting.batch + setting.batch % 2
     batch = Captioned(
         stack(_views(count, setting.size)),
-        np.arange(count) // 2,
-        np.zeros((count, _CONCEPTS), bool),
+        np.arange(count)[:, None] // 2,
+        np.ones((count, 1, _CONCEPTS), bool),
         unit_rows(rng.normal(size=(count, 512))),
+        np.arange(count, dtype=np.uint32),
     )
-    inputs = setting.tensor(batch.concept), setting.tensor(batch.caption)
+    inputs = setting.tensor(batch.concept[:, 0]), setting.tensor(batch.caption)
     return _step(setting, objective.caption_losses, batch, "caption_loss", *inputs)
 
 

@@ -1,4 +1,4 @@
-"""Downloads and unpacks COCO or PASCAL VOC where the shipped configs look for them.
+"""Downloads and unpacks COCO, LVIS or PASCAL VOC where the shipped configs look for them.
 
     python -m data_prep.download coco2017 voc2007
 
@@ -8,7 +8,6 @@ If it stops, the same command continues. VOC2012's test images need an account w
 import argparse
 import http.client
 import shutil
-import sys
 import tarfile
 import urllib.error
 import urllib.request
@@ -19,9 +18,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from data_prep.common import one_line_errors
 from ovwsod_jax.errors import UserError
 
 _COCO = "http://images.cocodataset.org"
+_LVIS = "https://dl.fbaipublicfiles.com/LVIS"
 _VOC = "http://host.robots.ox.ac.uk/pascal/VOC"
 
 # The server, the folder to unpack into, and the archives.
@@ -43,6 +44,7 @@ DATASETS = {
         ("voc2007/VOCtrainval_06-Nov-2007.tar", "voc2007/VOCtest_06-Nov-2007.tar"),
     ),
     "voc2012": (_VOC, "", ("voc2012/VOCtrainval_11-May-2012.tar",)),
+    "lvis": (_LVIS, "lvis", ("lvis_v1_val.json.zip", "lvis_v1_train.json.zip")),
 }
 
 
@@ -100,13 +102,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--root", type=Path, default=Path("datasets"), help="(datasets)")
     parser.add_argument("--mirror", help="a server with the same paths as the official one")
     args = parser.parse_args(argv)
-    try:
+    with one_line_errors():
         for name in args.names:
             install(name, args.root, args.mirror)
-    except (UserError, OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("interrupted; the same command continues from here")
 
 
 if __name__ == "__main__":

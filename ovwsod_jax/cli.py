@@ -13,6 +13,8 @@ _COMMANDS = {
     "prepare": "make only the derived data: features, proposals, clusters, concepts, embeddings",
     "eval": "evaluate the latest checkpoint",
     "predict": "find objects in new images",
+    "import": "convert one of the authors' checkpoints into a work directory",
+    "check": "before a launch: lower the training step, and print its shapes, FLOPs and memory",
 }
 _OVERRIDE = "--config."
 _EPILOG = "Set any field of the config with --config.a.b=value."
@@ -61,17 +63,25 @@ def _parser() -> argparse.ArgumentParser:
     for name, text in _COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text, epilog=_EPILOG)
         add = command.add_argument
-        if name in ("train", "prepare"):
+        if name not in ("eval", "predict"):
             add(
                 "--config",
                 required=True,
                 help="a file or a shipped name, with an optional :variant",
             )
-        if name == "prepare":
+        if name in ("prepare", "check"):
             add("--workdir", help=argparse.SUPPRESS)  # So that a train command line can be reused.
         else:
             add("--workdir", required=True, type=Path, help="the folder of one run")
-        add("--platform", choices=("cpu", "gpu", "tpu"), help="fail unless this is available")
+        platforms = ("cpu", "gpu", "tpu")
+        if name == "import":
+            add("--checkpoint", required=True, type=Path, help="a .pth or .pkl file")
+            add("--classes", type=Path, help="its class names: a COCO or LVIS file, or one a line")
+        elif name == "check":
+            add("--platform", choices=platforms, help="what to lower for (gpu and tpu)")
+            add("--devices", type=int, default=1, help="how many devices the run will have (1)")
+        else:
+            add("--platform", choices=platforms, help="fail unless this is available")
         if name == "predict":
             add("--out", required=True, type=Path, help="the folder for the results")
             add("--threshold", type=float, default=0.3, help="the lowest score drawn (0.3)")
@@ -85,13 +95,17 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
 
     config = settings.load(args.config, overrides) if "config" in args else None
 
-    from ovwsod_jax import commands
+    from ovwsod_jax import checking, commands, importing
 
     if args.command == "eval":
         commands.evaluate(args.workdir, overrides, args.platform)
     elif config is None:
         options = args.out, args.threshold, args.platform, _names(args.vocabulary)
         commands.predict(args.workdir, overrides, args.images, *options)
+    elif args.command == "import":
+        importing.run(config, args.checkpoint, args.workdir, args.classes)
+    elif args.command == "check":
+        checking.run(config, args.devices, args.platform)
     elif args.command == "prepare":
         commands.prepare(config, args.platform)
     else:

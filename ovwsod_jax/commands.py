@@ -25,7 +25,8 @@ from ovwsod_jax.serving import outputs
 _log = logging.getLogger(__name__)
 
 _PICTURE_THRESHOLD = 0.3
-_HEADLINES = ("mAP", "AP", "AP50", "AP50_base", "AP50_novel", "CorLoc")
+_HEADLINES: tuple[str, ...] = ("mAP", "AP", "AP50", "AP50_base", "AP50_novel", "APr", "CorLoc")
+_HEADLINES += ("mask_AP", "mask_AP50", "mask_APr")
 
 
 def prepare(config: ConfigDict, platform: str | None = None) -> None:
@@ -184,7 +185,7 @@ def _evaluate(
         found = _detect(method, params, mesh, trained_on.tagged, "train")
         scores |= scoring.corloc(trained_on, found, classes, settings.rounded)
     scores |= method.inspect(params, mesh, dataset, workdir)
-    if run.base_classes is not None:
+    if run.base_classes:
         scores |= scoring.base_and_novel(scores, run.base_classes)
 
     write_json(workdir / "eval.json", scores)

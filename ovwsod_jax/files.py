@@ -5,7 +5,8 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,12 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 def digest(value: Any) -> str:
     """A short name for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def digest_each(values: Iterable[Any]) -> str:
+    """A name for very many values, which are never all in memory."""
+    values = iter(values)
+    return digest([digest(chunk) for chunk in iter(lambda: list(islice(values, 4096)), [])])
 
 
 def as_file_name(name: str) -> str:

@@ -1,11 +1,14 @@
-"""Reading pickles of plain data and NumPy arrays without running their code."""
+"""Reading pickles and PyTorch files of plain data and arrays without running their code."""
 
+import argparse
 import codecs
 import collections
 import pickle
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from ovwsod_jax.errors import UserError
@@ -25,10 +28,38 @@ _ALLOWED = {
 }
 
 
+class _Tensor(NamedTuple):
+    """A tensor of a PyTorch file. It is read when asked for, so an optimiser's state never is."""
+
+    storage: tuple[zipfile.Path, np.dtype]
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        file, kind = self.storage
+        steps = [stride * kind.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, kind, file.read_bytes(), self.offset * kind.itemsize, steps)
+
+
+_STORAGES = dict(Double="f8", Float="f4", Half="f2", BFloat16=ml_dtypes.bfloat16, Bool="?")
+_STORAGES |= dict(Long="i8", Int="i4", Short="i2", Char="i1", Byte="u1")
+_TORCH = {("torch", f"{name}Storage"): np.dtype(kind) for name, kind in _STORAGES.items()} | {
+    ("torch._utils", "_rebuild_tensor_v2"): lambda *fields: _Tensor(*fields[:4]),
+    ("torch._utils", "_rebuild_parameter"): lambda tensor, *_: tensor,
+    ("torch", "Size"): tuple,
+    # What training scripts save beside the weights.
+    ("argparse", "Namespace"): argparse.Namespace,
+    ("collections", "Counter"): collections.Counter,
+}
+
+
 class _Unpickler(pickle.Unpickler):
+    allowed: dict[tuple[str, str], Any] = _ALLOWED
+
     def find_class(self, module: str, name: str) -> Any:
         try:
-            return _ALLOWED[module.replace("numpy.core", "numpy._core"), name]
+            return self.allowed[module.replace("numpy.core", "numpy._core"), name]
         except KeyError:
             raise pickle.UnpicklingError(f"it would run {module}.{name}") from None
 
@@ -39,6 +70,25 @@ def read_pickle(path: Path) -> Any:
             return _Unpickler(file, encoding="latin1").load()
         except Exception as error:  # A damaged pickle can raise anything.
             raise UserError(f"{path} is not a pickle of plain data: {error}") from error
+
+
+def read_torch(path: Path) -> Any:
+    """What `torch.save` wrote, since PyTorch 1.6. `np.asarray` reads each tensor."""
+    if not zipfile.is_zipfile(path):
+        raise UserError(f"{path} is cut short, or not a file that PyTorch 1.6 or newer saved")
+
+    class Unpickler(_Unpickler):
+        allowed = _ALLOWED | _TORCH
+
+        def persistent_load(self, id: tuple) -> tuple[zipfile.Path, np.dtype]:
+            return root / "data" / id[2], id[1]
+
+    try:
+        (root,) = zipfile.Path(path).iterdir()
+        with (root / "data.pkl").open("rb") as file:
+            return Unpickler(file).load()
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise UserError(f"{path} is not a PyTorch file of plain data: {error}") from error
 
 
 def read_columns(path: Path, *required: str) -> dict[str, dict[str, Any]]:

@@ -48,6 +48,7 @@ def defaults() -> ConfigDict:
             train=dict(steps=25_000, batch_size=8, log_every=20, checkpoint_every=1000),
             optimizer=optimizer,
             eval=dict(metric="voc07", corloc=True, rounded=True, pictures=16),
+            check=dict(classes=20),
         )
     )
 
@@ -143,6 +144,7 @@ def _check(config: ConfigDict) -> None:
     one_of(config, "optimizer.schedule", "step", "cosine")
     one_of(config, "eval.metric", "voc07", "voc12")
     within(config, 1, None, "train.steps train.batch_size train.log_every train.checkpoint_every")
+    within(config, 1, None, "check.classes")
     within(config, 0, None, "data.threads eval.pictures optimizer.rate optimizer.clip_norm")
     within(config, 0, None, "optimizer.clip_value")
     within(config, 0, 1, "optimizer.warmup optimizer.drops optimizer.momentum")

@@ -1,6 +1,7 @@
 """A work directory's config.json: what the run is, and whether another may continue it."""
 
 import json
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import write_json
 
 FORMAT_VERSION = 1
+# In place of the digest of a training set.
+IMPORTED = "imported"
 
 _OUTPUTS = "checkpoints frozen metrics.jsonl eval.json results results.tar.gz discovered".split()
 
@@ -23,6 +26,8 @@ _FREE = (
     "data.cache",
     "data.threads",
     "eval.",
+    "check.",
+    "model.remat",
     "proposals.eval_file",
     "concepts.file",
     "concepts.wordnet_folder",
@@ -46,10 +51,22 @@ def claim(workdir: Path, run: Run, has_checkpoint: bool) -> None:
         earlier = read(workdir, {})
         if has_checkpoint:
             _check_continues(workdir, earlier, run)
+        elif not earlier.classes and run.train_digest != IMPORTED:
+            needed = start_flags(earlier.config)
+            settings.require(
+                needed == start_flags(run.config),
+                f"{workdir} holds imported weights; train from them with {needed}",
+            )
     elif taken := [name for name in _OUTPUTS if (workdir / name).exists()]:
         raise UserError(f"{workdir} is not a work directory, and its {taken[0]} is in the way")
     stored = run._asdict() | {"config": run.config.to_dict()}
     write_json(workdir / "config.json", {"format_version": FORMAT_VERSION} | stored)
+
+
+def start_flags(config: ConfigDict) -> str:
+    """The arguments that start a run from the pretrained weights of `config`."""
+    names = [name for name in ("weights", "pixels") if name in config.model]
+    return shlex.join(f"--config.model.{name}={config.model[name]}" for name in names)
 
 
 def read(workdir: Path, overrides: Mapping[str, str]) -> Run:
@@ -71,6 +88,10 @@ def read(workdir: Path, overrides: Mapping[str, str]) -> Run:
 
 
 def _check_continues(workdir: Path, stored: Run, run: Run) -> None:
+    if stored.train_digest == IMPORTED:
+        raise UserError(
+            f"{workdir} holds an imported model, which is finished. Use a new --workdir"
+        )
     before = dict(settings.flatten(stored.config.to_dict()))
     changes = [
         f"{name} was {before.get(name)!r}, not {value!r}"

@@ -11,6 +11,13 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 
 
+def pytest_configure(config):
+    if config.option.markexpr == "not acceptance":
+        # Tiny cases spend their time compiling. Subprocesses follow, so that they round alike.
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture(scope="session")
 def reference():
     """Loads one of the files of values from the authors' code."""

@@ -1,10 +1,16 @@
 """Small helpers that several test files share."""
 
+import collections
+import io
 import json
 import os
+import pickle
 import subprocess
 import sys
+import types
+import zipfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,6 +19,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
+from ovwsod_jax import cli
 from ovwsod_jax.engine import checkpoints
 from ovwsod_jax.engine.mesh import AXIS
 
@@ -96,6 +103,57 @@ def _write_random(folder, shapes, layers):
     }
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def write_pth(path, content):
+    """As `torch.save` writes it, with arrays for tensors. An acceptance test uses the real one."""
+    torch, utils = types.ModuleType("torch"), types.ModuleType("torch._utils")
+    torch.FloatStorage = type("FloatStorage", (), {"__module__": "torch"})
+    utils._rebuild_tensor_v2 = type("_rebuild_tensor_v2", (), {"__module__": "torch._utils"})
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, value):
+            if not isinstance(value, np.ndarray):
+                return NotImplemented
+            value = np.array(value, np.float32, order="C")
+            fields = memoryview(value), 0, value.shape, tuple(s // 4 for s in value.strides)
+            return utils._rebuild_tensor_v2, (*fields, False, collections.OrderedDict())
+
+        def persistent_id(self, value):
+            if isinstance(value, memoryview):
+                key = str(len(archive.filelist))
+                archive.writestr(f"archive/data/{key}", value.tobytes())
+                return "storage", torch.FloatStorage, key, "cpu", value.nbytes // 4
+
+    fakes, pickled = {"torch": torch, "torch._utils": utils}, io.BytesIO()
+    with zipfile.ZipFile(path, "w") as archive, mock.patch.dict(sys.modules, fakes):
+        Pickler(pickled, 2).dump(content)
+        archive.writestr("archive/data.pkl", pickled.getvalue())
+    return path
+
+
+def imported(config, tensors, folder, overrides=None, *options):
+    """The work directory that `import` makes of a checkpoint with these tensors."""
+    file = write_pth(folder / "model.pth", {"model": tensors, "iteration": 7})
+    arguments = f"--config={config}", f"--checkpoint={file}", f"--workdir={folder / 'run'}"
+    assert cli.main(["import", *arguments, *flags(overrides or {}), *options]) == 0
+    return folder / "run"
+
+
+def drawn_tensors(values):
+    """The weights of a reference file that is too large to store them."""
+    rng, tensors = np.random.RandomState(int(values["rng_state"])), {}
+    for name, shape, mean, std in zip(
+        *(values[f"param_{field}"] for field in ("names", "shapes", "mean", "std")), strict=True
+    ):
+        tensors[str(name)] = (mean + std * rng.standard_normal(shape[shape > 0])).astype(np.float32)
+    return tensors
+
+
+def under(values, prefix):
+    """The arrays whose names start so, with float16 ones as float32."""
+    own = {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
+    return {k: v.astype(np.float32) if v.dtype == np.float16 else v for k, v in own.items()}
 
 
 def flags(overrides):

@@ -8,7 +8,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from data_prep import download, split_ovcoco
+from data_prep import cc3m, download, objects365, split_ovcoco, split_ovlvis
+from ovwsod_jax.data import class_names
+from ovwsod_jax.data.records import Record
 from ovwsod_jax.data.sources import read_dataset
 from tests.support import write_image
 
@@ -87,8 +89,9 @@ def test_a_bad_archive_is_refused_and_fetched_again(server, tmp_path):
 
 
 def test_the_ovcoco_split(tmp_path):
-    base, novel = split_ovcoco.BASE, split_ovcoco.NOVEL
+    base, novel = set(class_names.OVCOCO_BASE), set(class_names.OVCOCO_NOVEL)
     assert (len(base), len(novel), len(base | novel)) == (48, 17, 65)
+    assert base | novel < set(class_names.COCO)
     names, shown = [*sorted(base | novel), "stop sign"], [["person", "cat"], ["cat"], ["stop sign"]]
     content = {
         "images": [{"id": i, "file_name": f"{i}.jpg"} for i in range(3)],
@@ -107,3 +110,52 @@ def test_the_ovcoco_split(tmp_path):
     assert [record.tags for record in train.records] == [("person",)]
     assert [record.tags for record in val.records] == [("cat", "person"), ("cat",)]
     assert train.vocabulary == val.vocabulary == tuple(names)
+
+
+def test_the_ovlvis_split(real_data, tmp_path):
+    source = real_data / "lvis/lvis_val_with_images.json"
+    split_ovlvis.main([str(source), f"--out={tmp_path}"])
+    whole, base = (read_dataset(str(p), tmp_path) for p in (source, *tmp_path.glob("*.json")))
+    (rare,) = set(whole.classes) - set(base.classes)
+    assert whole.federation.frequency[rare] == "r" and base.federation == whole.federation
+    assert [r.digest for r in base.records] == [r.digest for r in whole.records]
+    with pytest.raises(SystemExit, match="not an LVIS file"):
+        split_ovlvis.main([str(real_data / "coco/annotations/instances_val2017.json")])
+
+
+@pytest.mark.parametrize(
+    ("header", "name"), [("", "{1}.jpg"), ("caption\turl\r\n", "00000/{0:09}.jpg")]
+)
+def test_cc3m(tmp_path, capsys, header, name):
+    texts = ['"a cat , open quote', "missing", "broken", "café \u2028 dogs", "cut short"]
+    (source := tmp_path / "train.tsv").write_text(
+        header + "".join(f"{t}\thttp://a/b\n" for t in texts)
+    )
+    files = [
+        write_image(tmp_path / "images" / name.format(i, i + 1), (30 + i, 40), i) for i in range(5)
+    ]
+    files[1].unlink()
+    files[2].write_text("<html>Not found</html>")
+    files[4].write_bytes(files[4].read_bytes()[:900])
+    cc3m.main([str(source), str(tmp_path / "images")])
+    assert "2 images; skipped 1 missing and 2 unreadable" in capsys.readouterr().out
+    expected = [Record.of(files[i].stem, files[i], captions=[texts[i]]) for i in (0, 3)]
+    files[0].unlink()  # The table alone is read.
+    assert list(read_dataset(str(tmp_path / "captions.csv"), tmp_path).records) == expected
+    write_image(tmp_path / "images/0.jpg")
+    with pytest.raises(SystemExit, match="cannot tell the line"):
+        cc3m.main([str(source), str(tmp_path / "images")])
+
+
+def test_objects365(tmp_path, capsys):
+    content = {
+        "images": [{"id": i, "file_name": f"images/v1/patch{i}/o365_{i}.jpg"} for i in range(2)],
+        "categories": [{"id": 1, "name": "Campel"}, {"id": 2, "name": "Person"}],
+        "annotations": [{"image_id": i, "category_id": 1, "bbox": [1, 1, 5, 5]} for i in range(2)],
+    }
+    (source := tmp_path / "val.json").write_text(json.dumps(content))
+    write_image(tmp_path / "val/patch1/o365_1.jpg")
+    objects365.main([str(source), str(tmp_path / "val")])
+    assert "1 images; 1 are missing" in capsys.readouterr().out
+    dataset = read_dataset(str(tmp_path / "val_fixed.json"), tmp_path)
+    assert dataset.vocabulary == ("Camel", "Person") and dataset.records[0].tags == ("Camel",)

@@ -1,20 +1,24 @@
 """Training batches. Each is a pure function of the seed, its stage and its step in that stage."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Float, Int, PyTree
 from ml_collections import ConfigDict
 
 from ovwsod_jax.codet import examples
-from ovwsod_jax.codet.examples import Batch, Boxed, Captioned, Source, View
+from ovwsod_jax.codet.examples import Batch, Boxed, Captioned, Truth, View
 from ovwsod_jax.codet.groups import Groups, repeated
+from ovwsod_jax.codet.model import stage_count
 from ovwsod_jax.codet.settings import box_steps
+from ovwsod_jax.codet.source import Place, Source
+from ovwsod_jax.data import masks
 from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.embeddings import EmbeddingStore, unit_rows
 from ovwsod_jax.data.order import Order
-from ovwsod_jax.data.records import Objects, Record
+from ovwsod_jax.data.records import Dataset, Record
 
 # One for each orientation. A step is compiled for each pair of canvases that it meets.
 _CANVASES = 2
@@ -39,60 +43,79 @@ class _Rows:
         self,
         records: Sequence[Record],
         share: _Share,
-        make: Callable[[int, View, bool, np.random.Generator], PyTree],
+        make: Callable[[int, Place, View, np.random.Generator], PyTree],
     ) -> PyTree:
-        canvas, count = self._canvases.fit(self._source.need(records)), len(records) // share.hosts
+        rngs = [np.random.default_rng([*share.seed, row + 1]) for row in range(len(records))]
+        places = list(map(self._source.place, records, rngs))
+        canvas, count = self._canvases.fit(self._source.need(places)), len(records) // share.hosts
         rows = []
         for row in range(share.host * count, (share.host + 1) * count):
-            rng = np.random.default_rng([*share.seed, row + 1])
-            start, flip = row - row % self._block_size, bool(rng.random() < 0.5)
-            block = records[start : start + self._block_size]
-            rows.append(make(row, self._source.view(records[row], canvas, block, flip), flip, rng))
+            start = row - row % self._block_size
+            view = self._source.view(places[row], canvas, places[start : start + self._block_size])
+            rows.append(make(row, places[row], view, rngs[row]))
         return stack(rows)
 
 
 class BoxedBatches:
+    """`sources` are those of the box-supervised stage and of the CoDet stage."""
+
     def __init__(
         self,
         config: ConfigDict,
-        source: Source,
-        read_objects: Callable[[Record], Objects],
+        dataset: Dataset,
+        sources: Sequence[Source],
         classes: Sequence[str],
     ) -> None:
-        self._train, self._read, self._group = (
-            config.train,
-            read_objects,
-            config.discovery.group_size,
-        )
-        self._source, self._rows = source, _Rows(source, config.train.block_size)
+        self._config, self._dataset, train = config, dataset, config.train
+        self._rows = [_Rows(source, train.block_size) for source in sources]
         self._labels = {name: label for label, name in enumerate(classes)}
-        size, threshold = config.train.batch_size, config.train.repeat_threshold
-        epoch = repeated(source.records, threshold, config.seed)
-        self._alone = Order(epoch, size * config.train.box_stage_factor, config.seed)
-        self._mixed = Order(epoch, size, config.seed + 1)
-        self._groups = Groups(source.records, lambda record: record.tags, threshold)
+        epoch = repeated(dataset.records, train.repeat_threshold, config.seed)
+        self._alone = Order(epoch, train.batch_size * train.box_stage_factor, config.seed)
+        self._mixed = Order(epoch, train.batch_size, config.seed + 1)
+        self._groups = Groups(dataset.records, lambda record: record.tags, train.repeat_threshold)
+        counts = collections.Counter(tag for record in dataset.records for tag in record.tags)
+        listed = config.loss.listed_counts and dataset.federation and dataset.federation.images
+        self._weights = [
+            np.sqrt([each.get(name, 0) for name in classes]) for each in (listed or counts, counts)
+        ]
 
     def alone(self, step: int, share: _Share) -> Boxed:
-        return self._examples(self._alone[step], share)
+        return self._examples(self._alone[step], 0, share)
 
     def mixed(self, step: int, luck: float, share: _Share) -> Boxed:
-        if not self._train.class_groups:
-            return self._examples(self._mixed[step], share)
-        rng = np.random.default_rng([*share.seed, 0])
-        return self._examples(
-            self._groups.draw(rng, luck, self._train.batch_size, self._group), share
+        train, rng = self._config.train, np.random.default_rng([*share.seed, 0])
+        if not train.class_groups:
+            return self._examples(self._mixed[step], 1, share)
+        records = self._groups.draw(rng, luck, train.batch_size, self._config.discovery.group_size)
+        return self._examples(records, 1, share)
+
+    def _examples(self, records: Sequence[Record], stage: int, share: _Share) -> Boxed:
+        config = self._config
+
+        def make(row: int, place: Place, view: View, rng: np.random.Generator) -> Boxed:
+            fields: list[Any] = [view, self._truth(place), _seed(rng), None]
+            if count := config.loss.federated:
+                rng = np.random.default_rng([*share.seed, 0, row // config.train.block_size + 1])
+                draws = [
+                    _draw(rng, self._weights[stage], count) for _ in range(stage_count(config))
+                ]
+                fields[-1] = np.stack(draws)
+            return Boxed(*fields)
+
+        return self._rows[stage](records, share, make)
+
+    def _truth(self, place: Place) -> Truth:
+        assert self._dataset.read_objects
+        objects, train, outlines = (
+            self._dataset.read_objects(place.record),
+            self._config.train,
+            None,
         )
-
-    def _examples(self, records: Sequence[Record], share: _Share) -> Boxed:
-        def make(row: int, view: View, flip: bool, rng: np.random.Generator) -> Boxed:
-            record = records[row]
-            objects = self._read(record)
-            boxes = examples.place(objects.boxes, record.size, self._source.size(record), flip)
-            labels = [self._labels[name] for name in objects.names]
-            seed: Any = rng.integers(1 << 32, dtype=np.uint32)
-            return Boxed(view, examples.make_truth(boxes, labels, self._train.object_slots), seed)
-
-        return self._rows(records, share, make)
+        objects = examples.usable(objects._replace(boxes=place.boxes(objects.boxes)), place.size)
+        if objects.masks is not None:
+            outlines = masks.outlines(objects.masks, place.points, train.vertex_slots)
+        labels = [self._labels[name] for name in objects.names]
+        return examples.make_truth(objects.boxes, labels, train.object_slots, outlines)
 
 
 class CaptionedBatches:
@@ -103,29 +126,59 @@ class CaptionedBatches:
         concepts: Sequence[str],
         embeddings: EmbeddingStore | None,
     ) -> None:
+        self._config, self._embeddings = config, embeddings
         self._rows = _Rows(source, config.train.caption_block_size)
         self._groups = Groups(source.records, lambda record: record.mentions)
         self._labels = {name: label for label, name in enumerate(concepts)}
-        self._count = config.train.batch_size * config.train.caption_ratio
-        self._group, self._embeddings = config.discovery.group_size, embeddings
 
     def __call__(self, luck: float, share: _Share) -> Captioned:
-        rng, size = np.random.default_rng([*share.seed, 0]), self._group
-        records = self._groups.draw(rng, luck, self._count, size)
+        config, rng = self._config, np.random.default_rng([*share.seed, 0])
+        size, count = (
+            config.discovery.group_size,
+            config.train.batch_size * config.train.caption_ratio,
+        )
+        records = self._groups.draw(rng, luck, count, size)
         # Any concept that a group shares may be taught, not only the one that it was drawn for.
         tags = [set(record.tags) for record in records]
         common = [sorted(set.intersection(*tags[i : i + size])) for i in range(0, len(tags), size)]
-        taught = [self._labels[names[rng.integers(len(names))]] for names in common]
+        taught = [
+            [self._labels[names[rng.integers(len(names))]] for _ in range(stage_count(config))]
+            for names in common
+        ]
 
-        def make(row: int, view: View, _: bool, rng: np.random.Generator) -> Captioned:
-            mentioned = np.zeros(len(self._labels), bool)
-            mentioned[[self._labels[name] for name in tags[row]]] = True
-            fields: list[Any] = [view, np.int32(taught[row // size]), mentioned, None]
+        def make(row: int, _: Place, view: View, rng: np.random.Generator) -> Captioned:
+            own, caption = [self._labels[name] for name in tags[row]], None
             if self._embeddings:
-                fields[-1] = unit_rows(rng.choice(self._embeddings[records[row].captions]["rows"]))
+                caption = unit_rows(rng.choice(self._embeddings[records[row].captions]["rows"]))
+            concepts = np.array(taught[row // size], np.int32)
+            counted = np.stack([self._counted(own, concept, rng) for concept in concepts])
+            fields: list[Any] = [view, concepts, counted, caption, _seed(rng)]
             return Captioned(*fields)
 
         return self._rows(records, share, make)
+
+    def _counted(self, own: list[int], concept: int, rng: np.random.Generator) -> np.ndarray:
+        """All concepts, or for the federated loss an image's `own`, topped up at random."""
+        settings, counted = self._config.loss, np.ones(len(self._labels), bool)
+        if settings.federated:
+            others = rng.permutation(np.setdiff1d(np.arange(len(counted)), own))
+            counted[others[max(settings.federated - len(own), 0) :]] = False
+        counted[own] = not settings.mask_mentioned
+        counted[concept] = True
+        return counted
+
+
+def _seed(rng: np.random.Generator) -> np.uint32:
+    return rng.integers(1 << 32, dtype=np.uint32)
+
+
+def _draw(
+    rng: np.random.Generator, weights: Float[np.ndarray, " K"], count: int
+) -> Int[np.ndarray, " n"]:
+    """`count` classes by their weights, without replacement, and then -1 if they run out."""
+    order = np.argsort(-weights / rng.exponential(size=len(weights)))[:count]
+    order = order[weights[order] > 0]
+    return np.pad(order, (0, count - len(order)), constant_values=-1).astype(np.int32)
 
 
 class TrainingBatches:

@@ -5,17 +5,19 @@ import contextlib
 import dataclasses
 import json
 import logging
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
+from tqdm import tqdm
 
 from ovwsod_jax.codet.nouns import NounFinder
 from ovwsod_jax.codet.wordnet import WordNet
 from ovwsod_jax.codet.words import NameFinder
 from ovwsod_jax.data.records import Dataset, Record, distinct_names, read_text
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import digest, write_json
+from ovwsod_jax.files import digest, digest_each, replacing
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ def index(dataset: Dataset, settings: ConfigDict, cache: Path) -> Dataset:
 
     known, tagged = set(names), []
     for record, found in zip(records, mentions, strict=True):
-        if own := tuple(name for name in found if name in known):
+        if own := found if known.issuperset(found) else tuple(n for n in found if n in known):
             tagged.append(dataclasses.replace(record, tags=tuple(sorted(set(own))), mentions=own))
     if not tagged:
         raise UserError(f"no caption of {dataset.source} mentions {lacking}")
@@ -55,21 +57,27 @@ def index(dataset: Dataset, settings: ConfigDict, cache: Path) -> Dataset:
     return Dataset(dataset.source, tuple(tagged), categories=tuple(names))
 
 
-def _find(finder: Callable[[str], Iterable[str]], records: list[Record]) -> list[Sequence[str]]:
-    return [[name for caption in record.captions for name in finder(caption)] for record in records]
+def _find(finder: Callable[[str], Iterable[str]], records: list[Record]) -> list[tuple[str, ...]]:
+    each = tqdm(records, "concepts", unit=" images", delay=5, mininterval=5)
+    return [tuple(sys.intern(name) for text in r.captions for name in finder(text)) for r in each]
 
 
-def _nouns(records: list[Record], wordnet_folder: str, cache: Path) -> list[Sequence[str]]:
-    key = digest([1, wordnet_folder, [record.captions for record in records]])
-    path = cache / "concepts" / f"{key}.json"
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        return json.loads(path.read_bytes())
+def _nouns(records: list[Record], wordnet_folder: str, cache: Path) -> list[tuple[str, ...]]:
+    key = digest([wordnet_folder, digest_each(record.captions for record in records)])
+    path = cache / "concepts" / f"{key}.jsonl"
+    with contextlib.suppress(FileNotFoundError, ValueError), path.open() as file:
+        if len(mentions := [tuple(map(sys.intern, json.loads(line))) for line in file]) == len(
+            records
+        ):
+            return mentions
     mentions = _find(NounFinder(WordNet(wordnet_folder)), records)
     # "Surf board" and "surfboard" are one concept, under its commonest spelling.
     counts = collections.Counter(name for own in mentions for name in own)
     spelling = {name.replace(" ", ""): name for name, _ in reversed(counts.most_common())}
-    mentions = [[spelling[name.replace(" ", "")] for name in own] for own in mentions]
-    write_json(path, mentions, indent=None)
+    with replacing(path) as temporary, temporary.open("w") as file:
+        for i, own in enumerate(mentions):
+            mentions[i] = tuple(spelling[name.replace(" ", "")] for name in own)
+            print(json.dumps(mentions[i]), file=file)
     return mentions
 
 

@@ -11,10 +11,11 @@ from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 from PIL import Image, ImageOps
 
-from ovwsod_jax.codet.examples import Source, View, usable
+from ovwsod_jax.codet.examples import View, usable
 from ovwsod_jax.codet.inference import each_image
-from ovwsod_jax.codet.model import Network
+from ovwsod_jax.codet.network import Network
 from ovwsod_jax.codet.rpn import Proposals
+from ovwsod_jax.codet.source import Source
 from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.records import Found, Objects, Record
 from ovwsod_jax.files import as_file_name, replacing
@@ -43,17 +44,19 @@ def picks(
 ) -> Iterator[tuple[str, list[Pick]]]:
     """For each class, the pick in each image that is tagged with it.
 
-    An image's supports are the next ones with that tag, and the class's name guides them.
+    An image's supports are the next ones with that tag, and the class's name guides them. A cascade
+    is judged by its last stage.
     """
 
     def look(params: Params, view: View) -> tuple[Array, Proposals]:
         sizes = config.train.candidates, config.discovery.regions
-        proposals, embeddings, _ = network.bound(params).candidates(view, *sizes)
+        proposals, embeddings, _ = network.bound(params).candidates(view, *sizes)[-1]
         return embeddings, proposals
 
     seen, records = dict(each_image(look, params, mesh, source)), source.records
-    own = jax.device_put({"discovery": params.get("discovery", {}), CONSTANTS: {}})
-    discover = jax.jit(lambda params, *inputs: network.bound(params).discovery(*inputs))
+    own = {name: part for name, part in params.items() if name.startswith("discovery")}
+    own = jax.device_put(own | {CONSTANTS: {}})
+    discover = jax.jit(lambda params, *inputs: network.bound(params).discoverer(-1)(*inputs))
     for name, text in zip(classes, params[CONSTANTS]["classes"], strict=True):
         rows, found = [i for i, record in enumerate(records) if name in record.tags], []
         for place, i in enumerate(rows):

@@ -4,21 +4,21 @@ import operator
 from collections.abc import Callable, Iterator
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
 from ovwsod_jax.codet import regions
-from ovwsod_jax.codet.examples import Source, View
-from ovwsod_jax.codet.model import Network
-from ovwsod_jax.codet.rpn import propose
+from ovwsod_jax.codet.examples import View
+from ovwsod_jax.codet.network import Network
+from ovwsod_jax.codet.source import Source
 from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.order import alike_in_shape
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.engine.mesh import per_image, replicate, shard
 from ovwsod_jax.nets.weights import CONSTANTS, Params
 from ovwsod_jax.ops import nms
-from ovwsod_jax.ops.boxes import decode
 
 # Each canvas costs a compilation, which only many images repay.
 _MOST_CANVASES, _IMAGES_PER_CANVAS = 6, 100
@@ -28,20 +28,26 @@ def detect(settings: ConfigDict, network: Network, params: Params, view: View) -
     """One image's detections of the classes in `params`. `settings` is `config.eval`."""
     net = network.bound(params)
     scene = net.look(view)
-    proposals = propose(scene.anchors, view.size, settings.candidates, settings.proposals)
-    embeddings, deltas = net.describe(scene, proposals.boxes)
-    scores = jax.nn.sigmoid(regions.classify(embeddings, params[CONSTANTS]["classes"]))
+    proposals = net.propose(scene, view, settings.candidates, settings.proposals)
+    boxes, scores = proposals.boxes, []
+    for number, stage in enumerate(net.stages):
+        embeddings, deltas = net.describe(scene, boxes, number)
+        scores.append(jax.nn.sigmoid(regions.classify(embeddings, params[CONSTANTS]["classes"])))
+        boxes, _ = regions.refine(boxes, deltas, stage, view.size)
+    score = jnp.mean(jnp.stack(scores), axis=0)
     if share := settings.objectness:
-        scores = scores ** (1 - share) * jax.nn.sigmoid(proposals.logits)[:, None] ** share
-    return nms.detect(
-        decode(proposals.boxes, deltas, regions.CODING)[:, None],
-        scores,
+        score = score ** (1 - share) * net.objectness(proposals)[:, None] ** share
+    found = nms.detect(
+        boxes[:, None],
+        score,
         proposals.valid,
         view.size,
         score_threshold=settings.score_threshold,
         nms_threshold=settings.nms_threshold,
         limit=settings.detections,
     )
+    logits = net.segment(scene, found.boxes) if settings.masks else None
+    return found if logits is None else found._replace(masks=jax.nn.sigmoid(logits))
 
 
 def each_image(
@@ -54,8 +60,9 @@ def each_image(
     groups = alike_in_shape(records, mesh.size)
 
     def load(group: list[int]) -> View:
-        canvas = canvases.fit(source.need(records[i] for i in group))
-        return shard(stack([source.view(records[i], canvas) for i in group]), mesh)
+        places = [source.place(records[i]) for i in group]
+        canvas = canvases.fit(source.need(places))
+        return shard(stack([source.view(place, canvas) for place in places]), mesh)
 
     for group, views in zip(groups, prefetch(load, groups), strict=True):
         results = jax.device_get(compiled(params, views))

@@ -6,14 +6,16 @@ from pathlib import Path
 
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from ovwsod_jax.codet import cover, inference, model, objective, start
+from ovwsod_jax.codet import cover, inference, model, objective, sketch, start
 from ovwsod_jax.codet.batches import BoxedBatches, CaptionedBatches, TrainingBatches
-from ovwsod_jax.codet.examples import Batch, Source
+from ovwsod_jax.codet.examples import Batch
+from ovwsod_jax.codet.network import Network
 from ovwsod_jax.codet.settings import box_steps, check, uses_captions
+from ovwsod_jax.codet.source import Source, scale_of
 from ovwsod_jax.codet.training_sets import read
 from ovwsod_jax.codet.vocabulary import Vocabulary, same_width
 from ovwsod_jax.data.cache import Store
@@ -51,7 +53,7 @@ class Codet:
                 store = vocabulary.embeddings.embed([record.captions for record in dataset.records])
                 same_width(constants["classes"], store[dataset.records[0].captions]["rows"])
         if config.model.cache_features:
-            short_side, long_side = self._sides(split)
+            short_side, long_side, _ = scale_of(config, split)
             self._features[split] = FeatureStore(
                 Path(config.data.cache),
                 backbone=config.model.backbone,
@@ -63,37 +65,49 @@ class Codet:
             ).extract(dataset.records)
 
     def stages(self) -> list[Stage]:
-        train, first = self._config.train, box_steps(self._config)
-        factor = self._config.discovery.rate_factor
+        config, first = self._config, box_steps(self._config)
+        train, slower = config.train, config.train.box_stage_warmup
+        factors = {}
+        if train.backbone_rate_factor != 1:
+            factors = dict.fromkeys(("backbone/", "pyramid/"), train.backbone_rate_factor)
+        warmup = {
+            "warmup": min(config.optimizer.warmup * slower, 1.0),
+            "warmup_factor": config.optimizer.warmup_factor / slower,
+        }
         return [
             # Even weight decay must leave the discovery MLP alone until its stage begins.
-            Stage(first, train.batch_size * train.box_stage_factor, {"discovery/": 0.0}),
+            Stage(
+                first,
+                train.batch_size * train.box_stage_factor,
+                {"discovery": 0.0} | factors,
+                warmup,
+            ),
             Stage(
                 train.steps - first,
                 train.batch_size * (1 + train.caption_ratio),
-                {"discovery/": factor},
+                {"discovery": config.discovery.rate_factor} | factors,
             ),
         ]
 
     def batches(self) -> TrainingBatches:
-        config, with_boxes = self._config, self._datasets["train"]
-        assert with_boxes.read_objects
-        source = self._source(with_boxes.records, "train")
-        boxed, captioned = (
-            BoxedBatches(config, source, with_boxes.read_objects, self._classes),
-            None,
-        )
+        config, with_boxes, captioned = self._config, self._datasets["train"], None
+        sources = [self._source(with_boxes.records, use) for use in ("box", "train")]
+        boxed = BoxedBatches(config, with_boxes, sources, self._classes)
         if dataset := self._datasets.get("captions"):
             embeddings = self._vocabulary.embeddings if config.loss.image_text else None
             source = self._source(dataset.records, "captions")
             captioned = CaptionedBatches(config, source, dataset.classes, embeddings)
         return TrainingBatches(config, boxed, captioned)
 
-    def network(self, params: Params) -> model.Network:
+    def network(self, params: Params) -> Network:
         return model.build(self._config, params, compute_dtype(self._config.precision))
 
     def init(self, key: PRNGKeyArray) -> Params:
         return start.parameters(self._config, self._constants, key)
+
+    def sketch(self) -> tuple[Params, list[PyTree]]:
+        params = sketch.parameters(self._config, len(self._classes), self._config.check.concepts)
+        return params, sketch.batches(self._config, params)
 
     def loss(
         self, params: Params, batch: Batch, key: PRNGKeyArray
@@ -107,7 +121,11 @@ class Codet:
     def predict(
         self, params: Params, mesh: Mesh, records: Sequence[Record], split: str | None
     ) -> Iterator[tuple[int, Found]]:
-        source = self._source(records, "eval" if split == "eval" else None)
+        source = (
+            self._source(records, "eval")
+            if split == "eval"
+            else Source(self._config, records, "eval")
+        )
         detect = functools.partial(inference.detect, self._config.eval, self.network(params))
         results = inference.each_image(detect, params, mesh, source)
         for i, found in tqdm(results, "detecting", len(records), unit=" images", mininterval=1):
@@ -128,18 +146,9 @@ class Codet:
                 cover.write_picture(workdir / "discovered", name, picks)
         return {"cover_rate": float(np.mean(list(rates.values())))} | rates
 
-    def _sides(self, split: str | None) -> tuple[int, int]:
-        data, train = self._config.data, self._config.train
-        if split == "captions":
-            return train.caption_short_side, data.caption_long_side
-        return (
-            train.short_side if split == "train" else self._config.eval.short_side,
-            data.long_side,
-        )
-
-    def _source(self, records: Sequence[Record], split: str | None) -> Source:
-        features = self._features.get(split or "")
-        return Source(records, self._config.model.backbone, self._sides(split), features)
+    def _source(self, records: Sequence[Record], use: str) -> Source:
+        features = self._features.get("train" if use == "box" else use)
+        return Source(self._config, records, use, features)
 
 
 def create(config: ConfigDict, classes: Sequence[str]) -> Method:

@@ -85,6 +85,8 @@ class NounFinder:
         if len(parts) > 1 and parts[0] not in _DESCRIPTIVE and all(map(self._is_known, parts)):
             for joint in ("_", "", "-"):
                 start = joint.join([*parts[:-1], ""])
+                if not self._wordnet.starts_a_noun(start + parts[-1][0]):
+                    continue
                 if (lemma := self._wordnet.lemma(start + parts[-1], "n")[0]).startswith(start):
                     return " ".join([*parts[:-1], lemma.removeprefix(start)])
         return ""

@@ -1,64 +1,100 @@
 """The loss terms of one device's share of a batch. It runs inside `shard_map`."""
 
+import functools
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 from ml_collections import ConfigDict
 
-from ovwsod_jax.codet import captions, regions, rpn
+from ovwsod_jax.codet import captions, masks, regions
 from ovwsod_jax.codet.discovery import supports
-from ovwsod_jax.codet.examples import Batch, Boxed, Captioned, View
-from ovwsod_jax.codet.model import Network
+from ovwsod_jax.codet.examples import Batch, Boxed, Captioned
+from ovwsod_jax.codet.network import Candidates, Network
 from ovwsod_jax.engine.mesh import AXIS
 from ovwsod_jax.engine.method import Term
+from ovwsod_jax.engine.step import block_sums
 from ovwsod_jax.nets.weights import CONSTANTS, Params
-from ovwsod_jax.ops.sampling import sample
 
 _Losses = tuple[dict[str, Term], dict[str, Float[Array, " B"]]]
 
 
 def losses(config: ConfigDict, network: Network, params: Params, batch: Batch) -> _Losses:
     """In the CoDet stage each kind of image weighs a half, as on half of the authors' devices."""
-    terms, counters = box_losses(config, network, params, batch.boxed)
     if batch.captioned is None:
-        return terms, counters
+        return box_losses(config, network, params, batch.boxed)
+    terms, counters = box_losses(config, network, params, batch.boxed, share=0.5)
     more_terms, more_counters = caption_losses(config, network, params, batch.captioned)
     halves = {name: t._replace(total=t.total / 2) for name, t in (terms | more_terms).items()}
     return halves, counters | more_counters
 
 
-def box_losses(config: ConfigDict, network: Network, params: Params, batch: Boxed) -> _Losses:
-    train, constants = config.train, params[CONSTANTS]
+def box_losses(
+    config: ConfigDict, network: Network, params: Params, batch: Boxed, share: float = 1.0
+) -> _Losses:
+    """`share` is the share of the authors' devices that would hold boxed images."""
+    train, constants, stages = config.train, params[CONSTANTS], network.stages
 
-    def one(image: Boxed) -> tuple[Array, ...]:
+    def forward(image: Boxed) -> tuple:
         net, truth = network.bound(params), image.truth
         anchor_key, region_key = jax.random.split(jax.random.key(image.seed))
-        scene = net.look(image.view)
-        drawn = sample(
-            anchor_key, *rpn.label(scene.anchors, truth), train.anchors, train.anchors // 2
-        )
-        proposals = rpn.propose(scene.anchors, image.view.size, train.candidates, train.proposals)
-        chosen = regions.sample_regions(region_key, proposals, truth, train.regions)
-        embeddings, deltas = net.describe(scene, chosen.boxes)
-        logits = regions.classify(embeddings, constants["classes"])
-        return (
-            *rpn.losses(scene.anchors, truth, drawn),
-            *regions.losses(logits, deltas, chosen, constants["boxed"] > 0),
-            chosen.valid.sum(dtype=jnp.float32),
-            jnp.sum(chosen.labels >= 0, dtype=jnp.float32),
-        )
+        scene = net.look(image.view, _depth_key(image.seed))
+        proposals = net.propose(scene, image.view, train.candidates, train.proposals)
+        chosen = regions.sample_regions(region_key, proposals, truth, train.regions, stages[0])
+        passes, mask = [(chosen, *net.describe(scene, chosen.boxes))], None
+        if truth.outlines is not None:
+            first = jax.tree.map(lambda x: x[: train.regions // 4], chosen)
+            logits = net.segment(scene, first.boxes)
+            outlines = jax.tree.map(lambda x: x[first.objects], truth.outlines)
+            assert logits is not None
+            mask = masks.loss(logits, first.boxes, outlines, first.labels >= 0)
+        for number in range(1, len(stages)):
+            chosen, _, deltas = passes[-1]
+            boxes, filled = regions.refine(
+                chosen.boxes, deltas, stages[number - 1], image.view.size
+            )
+            chosen = regions.label(boxes, chosen.valid & filled, truth, stages[number])
+            passes.append((chosen, *net.describe(scene, chosen.boxes, number)))
+        return net.proposal_losses(scene, truth, anchor_key), passes, mask
 
-    rpn_cls, rpn_loc, cls, box_reg, count, foreground = jax.vmap(one)(batch)
-    anchors = jnp.full_like(count, train.anchors)
-    terms = {
-        "loss_rpn_cls": Term(rpn_cls, anchors, train.block_size),
-        "loss_rpn_loc": Term(rpn_loc, anchors, train.block_size),
-        "loss_cls": Term(cls, count, train.block_size),
-        "loss_box_reg": Term(box_reg, count, train.block_size),
+    proposing, passes, mask = jax.vmap(forward)(batch)
+    terms = {name: Term(total, n, train.block_size) for name, (total, n) in proposing.items()}
+    if network.pools_counts:
+        terms = {name: _pooled(term, share) for name, term in terms.items()}
+    for number, (chosen, embeddings, deltas) in enumerate(passes):
+        logits = regions.classify(embeddings, constants["classes"])
+        counted = jnp.broadcast_to(constants["boxed"] > 0, logits[:, 0].shape)
+        if batch.draws is not None:
+            counted = _federated(chosen, batch.draws[:, number], logits.shape[2], train.block_size)
+        both = jax.vmap(functools.partial(regions.losses, stage=stages[number]))
+        totals = both(logits, deltas, chosen, batch.truth, counted)
+        for name, total in zip(("loss_cls", "loss_box_reg"), totals, strict=True):
+            terms[_named(name, number, stages)] = Term(total, chosen.valid.sum(1), train.block_size)
+    counters = {
+        "foreground_regions": jnp.sum(passes[0][0].labels >= 0, axis=1),
+        "objects_dropped": batch.truth.dropped,
     }
-    dropped = batch.truth.dropped.astype(jnp.float32)
-    return terms, {"foreground_regions": foreground, "objects_dropped": dropped}
+    if mask:
+        terms["loss_mask"] = Term(mask[0], mask[1], train.block_size)
+    return terms, {name: count.astype(jnp.float32) for name, count in counters.items()}
+
+
+def _pooled(term: Term, share: float) -> Term:
+    """Divided by the mean count over all of the authors' devices, or by 1 if that is less."""
+    total, count, block_size = term
+    images = len(total) * lax.axis_size(AXIS)
+    pooled = jnp.maximum(share * lax.psum(count.sum(), AXIS), -(-images // block_size))
+    return Term(total / pooled, jnp.full_like(total, 1 / images), images)
+
+
+def _federated(
+    chosen: regions.Regions, draws: Int[Array, "B n"], classes: int, block_size: int
+) -> Array:
+    labels = jax.nn.one_hot(chosen.labels % (classes + 1), classes + 1)
+    counts, block = block_sums(labels.sum(axis=1, where=chosen.valid[..., None]), block_size)
+    return jax.vmap(regions.federated)(counts[block] > 0, draws)
 
 
 def caption_losses(
@@ -66,39 +102,42 @@ def caption_losses(
 ) -> _Losses:
     settings, block_size = config.loss, config.train.caption_block_size
     concepts = jnp.asarray(params[CONSTANTS]["concepts"])
+    rows = lax.axis_index(AXIS) * len(batch.seed) + jnp.arange(len(batch.seed))
+    texts = None if batch.caption is None else lax.all_gather(batch.caption, AXIS, tiled=True)
 
-    def look(view: View) -> tuple[rpn.Proposals, Array, Array]:
-        return network.bound(params).candidates(
-            view, config.train.candidates, config.discovery.regions
-        )
+    def look(image: Captioned) -> list[Candidates]:
+        sizes = config.train.candidates, config.discovery.regions
+        return network.bound(params).candidates(image.view, *sizes, _depth_key(image.seed))
 
-    proposals, embeddings, whole = jax.vmap(look)(batch.view)
-    rows = lax.axis_index(AXIS) * len(whole) + jnp.arange(len(whole))
-    # A group may straddle devices.
-    others = lax.all_gather(embeddings, AXIS, tiled=True)[
-        supports(rows, config.discovery.group_size)
-    ]
+    def one(
+        stage: int, image: Captioned, row: Array, found: Candidates, others: Array
+    ) -> tuple[dict[str, Array], Array]:
+        concept, (proposals, own, whole) = image.concept[stage], found
+        shares = network.bound(params).discoverer(stage)(own, proposals, others, concepts[concept])
+        counted = image.counted[stage] & proposals.valid.any()
+        totals = {
+            "loss_region_word": captions.region_word(shares @ own, concepts, concept, counted)
+        }
+        if texts is not None:
+            total = captions.image_text(whole, texts, row, block_size, settings.near, settings.far)
+            totals["loss_image_text"] = settings.image_text * total * whole.any()
+        return totals, shares.max()
 
-    def discover(
-        image: Captioned, own: Array, found: rpn.Proposals, others: Array
-    ) -> tuple[Array, ...]:
-        shares = network.bound(params).discovery(own, found, others, concepts[image.concept])
-        counted = jnp.full(len(concepts), found.valid.any())
-        if settings.mask_mentioned:
-            counted &= ~image.mentioned | (jnp.arange(len(concepts)) == image.concept)
-        return captions.region_word(shares @ own, concepts, image.concept, counted), shares.max()
-
-    totals = {}
-    totals["loss_region_word"], top_share = jax.vmap(discover)(batch, embeddings, proposals, others)
-    if batch.caption is not None:
-        texts = lax.all_gather(batch.caption, AXIS, tiled=True)
-        totals["loss_image_text"] = settings.image_text * jax.vmap(
-            lambda z, row: captions.image_text(
-                z, texts, row, block_size, settings.near, settings.far
-            )
-        )(whole, rows)
-    ones = jnp.ones_like(top_share)
-    terms = {
-        name: Term(settings.captions * each, ones, block_size) for name, each in totals.items()
-    }
+    terms = {}
+    for stage, found in enumerate(jax.vmap(look)(batch)):
+        # A group may straddle devices.
+        everyone = lax.all_gather(found.embeddings, AXIS, tiled=True)
+        others = everyone[supports(rows, config.discovery.group_size)]
+        totals, top_share = jax.vmap(functools.partial(one, stage))(batch, rows, found, others)
+        for name, total in totals.items():
+            term = Term(settings.captions * total, jnp.ones_like(total), block_size)
+            terms[_named(name, stage, network.stages)] = term
     return terms, {"top_share": top_share}
+
+
+def _depth_key(seed: UInt32[Array, ""]) -> PRNGKeyArray:
+    return jax.random.fold_in(jax.random.key(seed), 2)
+
+
+def _named(name: str, number: int, stages: Sequence[regions.Stage]) -> str:
+    return f"{name}_stage{number}" if len(stages) > 1 else name

@@ -11,19 +11,25 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ovwsod_jax.codet.examples import Truth
 from ovwsod_jax.codet.rpn import Proposals, box_error
+from ovwsod_jax.ops.boxes import clip, decode
 from ovwsod_jax.ops.matching import match
 from ovwsod_jax.ops.sampling import sample
 
-CODING = (10.0, 5.0)
 SCALE = 50.0
-_FOREGROUND_FROM = 0.5
+
+
+class Stage(NamedTuple):
+    """One pass over the regions: the IoU from which one is on an object, and the deltas' scale."""
+
+    foreground_from: float
+    coding: tuple[float, float]
 
 
 class Regions(NamedTuple):
-    """Sampled regions with their objects' boxes, and labels that are -1 for background."""
+    """Regions with the slots of their nearest objects, and labels that are -1 for background."""
 
     boxes: Float[Array, "R 4"]
-    targets: Float[Array, "R 4"]
+    objects: Int[Array, " R"]
     labels: Int[Array, " R"]
     valid: Bool[Array, " R"]
 
@@ -55,27 +61,56 @@ def classify(embeddings: Float[Array, "*N D"], texts: Float[Array, "K D"]) -> Fl
     return SCALE * jnp.matmul(unit(embeddings), texts.T, precision="highest")
 
 
-def sample_regions(key: PRNGKeyArray, proposals: Proposals, truth: Truth, count: int) -> Regions:
-    """Draws from the proposals and the objects' own boxes, at most a quarter on objects."""
-    valid = jnp.append(proposals.valid, truth.valid)
-    boxes = jnp.where(valid[:, None], jnp.concatenate([proposals.boxes, truth.boxes]), 0)
+def label(
+    boxes: Float[Array, "R 4"], valid: Bool[Array, " R"], truth: Truth, stage: Stage
+) -> Regions:
+    boxes = jnp.where(valid[:, None], boxes, 0)
     nearest, overlap = match(boxes, truth.boxes, truth.valid)
-    on_object = overlap.at_least(_FOREGROUND_FROM)
-    drawn = sample(key, valid & on_object, valid & ~on_object, count, count // 4)
-    nearest = nearest[drawn.chosen]
-    labels = jnp.where(drawn.positive, truth.labels[nearest], -1)
-    return Regions(boxes[drawn.chosen], truth.boxes[nearest], labels, drawn.valid)
+    labels = jnp.where(overlap.at_least(stage.foreground_from), truth.labels[nearest], -1)
+    return Regions(boxes, nearest, labels, valid)
+
+
+def sample_regions(
+    key: PRNGKeyArray, proposals: Proposals, truth: Truth, count: int, stage: Stage
+) -> Regions:
+    """Draws from the proposals and the objects' own boxes. At most the first quarter are on objects."""
+    valid = jnp.append(proposals.valid, truth.valid)
+    boxes, nearest, labels, _ = label(
+        jnp.vstack([proposals.boxes, truth.boxes]), valid, truth, stage
+    )
+    chosen, positive, valid = sample(key, labels >= 0, valid & (labels < 0), count, count // 4)
+    return Regions(boxes[chosen], nearest[chosen], jnp.where(positive, labels[chosen], -1), valid)
+
+
+def refine(
+    boxes: Float[Array, "R 4"], deltas: Float[Array, "R 4"], stage: Stage, size: Int[Array, " 2"]
+) -> tuple[Float[Array, "R 4"], Bool[Array, " R"]]:
+    """The boxes that a stage hands on, with no gradient, and which of them are not empty."""
+    boxes = lax.stop_gradient(clip(decode(boxes, deltas, stage.coding), size))
+    return boxes, (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+
+
+def federated(labels: Bool[Array, " K+1"], draws: Int[Array, " n"]) -> Bool[Array, " K"]:
+    """The classes of a block's `labels`, topped up from the `draws` to as many as there are draws.
+
+    The last label is background, which counts as one. A draw of -1 is no class.
+    """
+    new = (draws >= 0) & ~labels[draws]
+    taken = new & (labels.sum() + jnp.cumsum(new) <= len(draws))
+    return labels.at[jnp.where(taken, draws, -1)].set(True)[:-1]
 
 
 def losses(
     logits: Float[Array, "R K"],
     deltas: Float[Array, "R 4"],
     regions: Regions,
+    truth: Truth,
     counted: Bool[Array, " K"],
+    stage: Stage,
 ) -> tuple[Float[Array, ""], ...]:
     """The sums of the class loss, over the `counted` classes, and of the box loss."""
-    counted = regions.valid[:, None] & counted
+    counted, objects = regions.valid[:, None] & counted, truth.boxes[regions.objects]
     targets = jax.nn.one_hot(regions.labels, logits.shape[1])
     surprise = optax.sigmoid_binary_cross_entropy(jnp.where(counted, logits, 0), targets)
-    error = box_error(deltas, regions.boxes, regions.targets, regions.labels >= 0, CODING)
+    error = box_error(deltas, regions.boxes, objects, regions.labels >= 0, stage.coding)
     return surprise.sum(where=counted), error

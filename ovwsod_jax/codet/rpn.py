@@ -78,7 +78,12 @@ def propose(anchors: Anchors, size: Int[Array, " 2"], candidates: int, limit: in
     logits, best = lax.top_k(logits, min(candidates, len(logits)))
     boxes = box_ops.clip(box_ops.decode(anchors.boxes[best], anchors.deltas[best], _CODING), size)
     valid = jnp.isfinite(logits) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    index, kept = nms(boxes, logits, valid, _NMS, limit)
+    return survivors(Proposals(boxes, logits, valid), _NMS, limit)
+
+
+def survivors(candidates: Proposals, threshold: float, limit: int) -> Proposals:
+    boxes, logits, valid = candidates
+    index, kept = nms(boxes, logits, valid, threshold, limit)
     return Proposals(
         jnp.where(kept[:, None], boxes[index], 0), jnp.where(kept, logits[index], 0), kept
     )

@@ -2,17 +2,16 @@
 
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from jaxtyping import PRNGKeyArray
 from ml_collections import ConfigDict
 
 from ovwsod_jax import workdir as runs
 from ovwsod_jax.codet import model
 from ovwsod_jax.codet.examples import make_view
-from ovwsod_jax.engine import checkpoints
+from ovwsod_jax.codet.settings import is_cascade
+from ovwsod_jax.engine import checkpoints, start
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.weights import CONSTANTS, Params
@@ -26,23 +25,16 @@ def parameters(config: ConfigDict, tables: Params, key: PRNGKeyArray) -> Params:
     else:
         given = backbones.load(config.model.backbone, source) if source else {}
     given[CONSTANTS] = given.get(CONSTANTS, {}) | tables
+    return start.complete(given, initialiser(config, given), key, source)
+
+
+def initialiser(config: ConfigDict, given: Params) -> start.Init:
+    """Of the network that is as large as the backbone and the class table in `given`."""
     network = model.build(config, given, jnp.float32)
-    size = (4 * network.backbone.stride,) * 2
+    size = (64 if is_cascade(config) else 4 * network.backbone.stride,) * 2
     view = make_view(np.zeros((*size, 3), np.uint8), size, size, size)
-
-    def draw(key: PRNGKeyArray) -> Params:
-        variables = network.init(key, view, config.discovery.regions, config.discovery.group_size)
-        tree = {**variables["params"], CONSTANTS: variables.get(CONSTANTS, {})}
-        return traverse_util.flatten_dict(tree, sep="/")
-
-    flat, wanted = traverse_util.flatten_dict(given, sep="/"), jax.eval_shape(draw, key)
-    for path, like in wanted.items():
-        if path in flat and flat[path].shape != like.shape:
-            shapes = f"{flat[path].shape}, not {like.shape}"
-            raise UserError(f"{source} does not fit this config: {path} has the shape {shapes}")
-    missing = wanted.keys() - flat.keys()
-    drawn = jax.jit(lambda key: {path: x for path, x in draw(key).items() if path in missing})(key)
-    return traverse_util.unflatten_dict(flat | drawn, "/")
+    sizes = config.discovery.regions, config.discovery.group_size
+    return lambda key: network.init(key, view, *sizes)
 
 
 def _of_another_run(config: ConfigDict, workdir: Path) -> Params:
@@ -52,7 +44,8 @@ def _of_another_run(config: ConfigDict, workdir: Path) -> Params:
         raise UserError(f"train.start_workdir, {workdir}, has no checkpoint yet")
 
     def detector(config: ConfigDict) -> dict[str, object]:
-        parts = {name: config.model.get(name) for name in ("backbone", "rpn", "box_head")}
+        names = ("backbone", "rpn", "box_head", "pyramid_channels", "eva")
+        parts = {name: config.model.get(name) for name in names}
         return {"text.weights": config.get("text", {}).get("weights")} | {
             f"model.{name}": value for name, value in parts.items()
         }
@@ -62,6 +55,6 @@ def _of_another_run(config: ConfigDict, workdir: Path) -> Params:
         if value != theirs[name]:
             raise UserError(f"train.start_workdir, {workdir}, was trained with another {name}")
     params = checkpoints.restore_params(workdir, step)
-    params.pop("discovery", None)
     params[CONSTANTS].pop("concepts", None)
-    return params
+    anew = ("discovery",) if config.model.mask_channels else ("discovery", "mask_head")
+    return {name: part for name, part in params.items() if not name.startswith(anew)}

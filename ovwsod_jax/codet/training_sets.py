@@ -2,18 +2,21 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from ovwsod_jax.codet import concepts
 from ovwsod_jax.codet.examples import usable
 from ovwsod_jax.codet.settings import check, uses_captions
+from ovwsod_jax.data.masks import Mask
 from ovwsod_jax.data.records import Dataset, Objects, Record
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.engine.method import Training
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import digest, file_digest
+from ovwsod_jax.files import digest, digest_each, file_digest
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +27,12 @@ def read(config: ConfigDict) -> Training:
     cache = Path(config.data.cache)
     if uses_captions(config) and not config.data.captions:
         raise UserError("pass the captions as --config.data.captions=<a table or a COCO file>")
-    boxed, boxes_digest = _with_boxes(read_dataset(config.data.train, cache))
+    dataset = read_dataset(config.data.train, cache)
+    if config.model.mask_channels and dataset.read_objects:
+        if not dataset.load_masks:
+            raise UserError(f"{dataset.source} has no masks; set model.mask_channels to 0")
+        dataset = dataset.with_masks()
+    boxed, boxes_digest = _with_boxes(dataset)
     known = {name.casefold() for name in boxed.categories}
     more = [name for name in concepts.listed(config.concepts) if name.casefold() not in known]
     classes, splits = (*boxed.categories, *more), {"train": boxed}
@@ -36,7 +44,7 @@ def read(config: ConfigDict) -> Training:
         )
         content += [
             captioned.classes,
-            [(r.digest, r.captions, r.mentions) for r in captioned.records],
+            digest_each((r.digest, r.captions, r.mentions) for r in captioned.records),
         ]
         splits["captions"] = captioned
     return Training(splits, classes, digest(content), boxed.classes)
@@ -56,8 +64,20 @@ def _with_boxes(dataset: Dataset) -> tuple[Dataset, str]:
             f"{dataset.source} has no boxes; CoDet needs them for some classes, from a COCO file "
             "or a VOC list, and takes captions as data.captions"
         )
-    boxed = Dataset(dataset.source, tuple(records), lambda r: objects[r.path], dataset.vocabulary)
+    boxed = dataclasses.replace(
+        dataset,
+        records=tuple(records),
+        read_objects=lambda record: objects[record.path],
+        categories=dataset.vocabulary,
+    )
     counts = len(records), len(dataset.records), len(boxed.classes), len(boxed.categories)
     _log.info("boxes: in %d of %d images, for %d of %d classes", *counts)
-    content = [(r.digest, objects[r.path].boxes.tolist(), objects[r.path].names) for r in records]
-    return boxed, digest(content)
+    content: list[Any] = [
+        (r.digest, objects[r.path].boxes.tolist(), objects[r.path].names) for r in records
+    ]
+    shapes = [digest(_plain(own.masks)) for own in objects.values() if own.masks]
+    return boxed, digest(content + shapes)
+
+
+def _plain(masks: Sequence[Mask]) -> list[Any]:
+    return [mask if isinstance(mask, dict) else [part.tolist() for part in mask] for mask in masks]

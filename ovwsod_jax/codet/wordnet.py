@@ -1,5 +1,6 @@
 """What WordNet knows about a word, through NLTK's reader."""
 
+import bisect
 import functools
 import io
 import warnings
@@ -25,8 +26,13 @@ class WordNet:
             {synset for name in names for synset in self._reader.synsets(name)}
             for names in (_ACCEPTED, _BLOCKED)
         )
-        self.lemma = functools.cache(self._lemma)
+        self._nouns = sorted(self._reader.all_lemma_names("n"))
+        self.lemma = functools.lru_cache(1 << 19)(self._lemma)
         self.is_thing = functools.cache(self._is_thing)
+
+    def starts_a_noun(self, text: str) -> bool:
+        place = bisect.bisect_left(self._nouns, text)
+        return place < len(self._nouns) and self._nouns[place].startswith(text)
 
     def _lemma(self, word: str, part: str) -> tuple[str, int]:
         """The commonest base form as this part of speech, and its count; or ("", -1)."""
@@ -63,6 +69,15 @@ def _open(folder: str) -> Any:
 
         def map_wn(self, version: str = "wordnet") -> None:
             return None
+
+        @functools.cached_property
+        def _counts(self) -> dict[str, int]:
+            with self.open("cntlist.rev") as file:
+                return {key: int(count) for key, _, count in map(str.split, file)}
+
+        def lemma_count(self, lemma: Any) -> int:
+            """NLTK searches the file for each, which takes most of the time."""
+            return self._counts.get(lemma.key(), 0)
 
     root: Any = folder or (str(DEBIAN) if (DEBIAN / "index.noun").is_file() else None)
     if root:

@@ -8,7 +8,8 @@ from ml_collections import ConfigDict
 
 from ovwsod_jax.configs import dance_voc07
 
-VARIANTS = dance_voc07.VARIANTS
+VARIANTS = dict(dance_voc07.VARIANTS)
+VARIANTS["wsddn"] = VARIANTS["wsddn"] | {"eval.nms_threshold": 0.3}
 
 
 def get_config() -> ConfigDict:
@@ -18,4 +19,5 @@ def get_config() -> ConfigDict:
     config.train.steps = 150_000
     config.optimizer.update(drops=(0.7,), warmup_factor=1 / 1500)
     config.eval.corloc = False
+    config.check.classes = 80
     return config

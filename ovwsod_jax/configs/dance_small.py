@@ -7,7 +7,9 @@ It takes minutes on two CPU cores. docs/results.md has the figures.
 
 from ml_collections import ConfigDict
 
-from ovwsod_jax.dance.settings import defaults
+from ovwsod_jax.dance.settings import defaults, head_variants
+
+VARIANTS = head_variants()
 
 
 def get_config() -> ConfigDict:

@@ -8,11 +8,19 @@ authors' files, this makes its own proposals and heatmaps: see docs/dance.md.
 
 from ml_collections import ConfigDict
 
-from ovwsod_jax.dance.settings import defaults
+from ovwsod_jax.dance.settings import defaults, head_variants
 
-VARIANTS = {
-    "regress": {"model.stages": 4, "model.regress": True},
-    "wsbdn": {"model.stages": 0, "eval.score_threshold": 1e-9, "eval.nms_threshold": 0.5},
+# No weights of ResNet-WS are published with DANCE, so it trains from scratch unless given some.
+_WS = {
+    "model.backbone": "resnet_ws",
+    "model.weights": "",
+    "model.pixels": "caffe",
+    "model.frozen": (),
+}
+
+VARIANTS: dict[str, dict] = head_variants() | {
+    "resnet_ws18": _WS | {"model.depth": 18},
+    "resnet_ws50": _WS,
     # The authors' code as it was when they published their figures.
     "first_revision": {
         "optimizer.clip_norm": 0.0,

@@ -1,11 +1,12 @@
 """Training batches. Each, with its scale and canvas, is a pure function of the seed and step."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Float, Int
 from ml_collections import ConfigDict
+from scipy.special import expit
 
 from ovwsod_jax.dance import examples
 from ovwsod_jax.dance.examples import Supervision, View
@@ -24,15 +25,27 @@ _SLOT_COST = 500
 
 
 class Batch(NamedTuple):
+    """`vote_weight` is SLV's trust in its voted boxes at this step."""
+
     view: View
     given: Supervision
+    vote_weight: Float[Array, ""] | None = None
+
+
+def vote_weights(config: ConfigDict, step: int, count: int) -> Any:
+    if config.model.teacher != "slv":
+        return None
+    ramp = config.votes.ramp
+    return np.full(
+        count, expit((step - config.train.steps / 2) / ramp) if ramp else 0.5, np.float32
+    )
 
 
 class Source:
     """Images and their proposals at a wanted size. An image is pixels, or its cached map."""
 
     def __init__(self, config: ConfigDict, prepared: Prepared) -> None:
-        kind = backbones.KINDS[config.model.backbone]
+        kind = backbones.KINDS[config.model.backbone].module
         self._features, self._long_side = prepared.features, config.data.long_side
         self._prepared, self._limit = prepared, config.proposals.limit
         self._multiple = kind.multiple
@@ -91,7 +104,7 @@ class TrainingBatches:
             extent = tuple(np.max(sizes[start : start + block], axis=0))
             rng = np.random.default_rng([self._config.seed, step, row + 1])
             rows.append(self._example(records[row], sizes[row], extent, shape, rng))
-        return stack(rows)
+        return stack(rows)._replace(vote_weight=vote_weights(self._config, step, share))
 
     def _plan(self, step: int) -> tuple[list[Record], list[Size], np.ndarray]:
         records = self._order[step]

@@ -1,6 +1,7 @@
 """From images and proposals to detections, with or without test-time augmentation (TTA)."""
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,6 @@ from ml_collections import ConfigDict
 from ovwsod_jax.dance import examples
 from ovwsod_jax.dance.batches import Source
 from ovwsod_jax.dance.examples import View
-from ovwsod_jax.dance.heads import predictions
 from ovwsod_jax.dance.model import Network
 from ovwsod_jax.dance.prepare import Prepared
 from ovwsod_jax.data.canvases import pad, stack
@@ -70,7 +70,8 @@ class Predictor:
         threshold = settings.tta_score_threshold if settings.tta else settings.score_threshold
 
         def score(params: Params, view: View) -> PyTree:
-            scores, boxes = predictions(network.logits(params, view), view.boxes, view.valid)
+            logits = network.logits(params, view)
+            scores, boxes = network.heads.predictions(logits, view.boxes, view.valid)
             return scores, boxes, view.valid, view.size
 
         def select(_: None, regions: PyTree) -> Detections:
@@ -90,7 +91,7 @@ class Predictor:
         for group, regions in self.regions(prepared):
             found = jax.device_get(self.select(None, shard(stack(regions), self._mesh)))
             for row, index in enumerate(group):
-                detections = [field[row] for field in found]
+                detections = jax.tree.map(operator.itemgetter(row), found)
                 yield index, Found.of(detections, regions[row].size, prepared.records[index])
 
     def regions(self, prepared: Prepared) -> Iterator[tuple[list[int], list[Regions]]]:

@@ -20,6 +20,18 @@ class PseudoBoxes(NamedTuple):
     scores: Float[Array, " G"]
     valid: Bool[Array, " G"]
 
+    @classmethod
+    def by_slot(
+        cls,
+        given: Supervision,
+        boxes: Float[Array, "M n 4"],
+        scores: Float[Array, "M n"],
+        valid: Bool[Array, "M n"],
+    ) -> "PseudoBoxes":
+        """From several for each slot of `given`."""
+        classes, valid = given.classes.repeat(valid.shape[1]), valid & given.members.any(1)[:, None]
+        return cls(boxes.reshape(-1, 4), classes, scores.ravel(), valid.ravel())
+
 
 class Labels(NamedTuple):
     """Each proposal's class (C for background, or IGNORED), and its pseudo box's score and box."""

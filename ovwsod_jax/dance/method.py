@@ -14,18 +14,22 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from ovwsod_jax.dance import model, prepare
-from ovwsod_jax.dance.batches import Batch, TrainingBatches
-from ovwsod_jax.dance.examples import make_view
+from ovwsod_jax.dance.batches import Batch, TrainingBatches, vote_weights
+from ovwsod_jax.dance.examples import make_supervision, make_view
 from ovwsod_jax.dance.inference import Predictor
 from ovwsod_jax.dance.losses import Ratio, image_losses
 from ovwsod_jax.dance.settings import check
+from ovwsod_jax.dance.teachers import Voting, pseudo_boxes
+from ovwsod_jax.data.images import scaled_size
+from ovwsod_jax.data.proposals import Proposals
 from ovwsod_jax.data.records import Dataset, Found, Record
 from ovwsod_jax.data.sources import read_dataset
+from ovwsod_jax.engine import start
 from ovwsod_jax.engine.mesh import compute_dtype
 from ovwsod_jax.engine.method import Method, Stage, Term, Training
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.nets import backbones
-from ovwsod_jax.nets.weights import Params
+from ovwsod_jax.nets.weights import Params, is_at_hand
 
 _log = logging.getLogger(__name__)
 
@@ -53,47 +57,64 @@ class Dance:
         return model.build(self._config.model, len(self._classes), params, dtype)
 
     def init(self, key: PRNGKeyArray) -> Params:
-        settings = self._config.model
-        pretrained = backbones.load(settings.backbone, settings.weights) if settings.weights else {}
-        network = self.network(pretrained)
-        side = 4 * network.backbone.stride
-        size = (side, side)
-        view = make_view(np.zeros((*size, 3), np.uint8), size, size, np.zeros((1, 4)), (*size, 1))
-
-        def shapes(tree: Params | None) -> Params:
-            return jax.tree.map(lambda x: x.shape, tree)
-
+        weights = self._config.model.weights
+        pretrained = self._pretrained() if weights else {}
+        init = model.initialiser(self.network(pretrained))
         # fc6 and fc7 are pretrained only for a box head of their own shape.
-        wanted = jax.eval_shape(network.init, key, view)["params"]
-        if shapes(pretrained.get("box_head")) != shapes(wanted["box_head"]):
+        if start.shapes_of(pretrained.get("box_head")) != start.shapes_of(
+            start.shapes(init)["box_head"]
+        ):
             pretrained.pop("box_head", None)
-        drawn = [name for name in wanted if name not in pretrained]
+        return start.complete(pretrained, init, key, weights)
 
-        @jax.jit
-        def draw(key: PRNGKeyArray) -> Params:
-            params = network.init(key, view)["params"]
-            return {name: params[name] for name in drawn}
-
-        return draw(key) | pretrained
+    def sketch(self) -> tuple[Params, list[Batch]]:
+        """For a 3:4 image at the largest scale, with as many proposals as are allowed."""
+        config, train = self._config, self._config.train
+        network = self.network(self._pretrained() if is_at_hand(config.model.weights) else {})
+        backbone, pixel = network.backbone, np.zeros((1, 1, 3), np.uint8)
+        size = scaled_size((3, 4), max(train.short_sides), config.data.long_side, backbone.multiple)
+        if config.model.cache_features:
+            size = size[0] // backbone.stride, size[1] // backbone.stride
+            pixel = np.zeros((1, 1, backbone.width), np.float16)
+        slots, none = (
+            train.sample_proposals or config.proposals.limit,
+            Proposals.plain(np.zeros((0, 4)), np.zeros(0)),
+        )
+        batch = Batch(
+            make_view(pixel, size, size, none.boxes, (*size, slots)),
+            make_supervision(none, np.zeros(len(self._classes), bool), slots, train.cluster_slots),
+        )
+        batch = start.shapes_of(batch, train.batch_size)
+        weights = start.shapes_of(vote_weights(config, 0, train.batch_size))
+        return start.shapes(model.initialiser(network)), [batch._replace(vote_weight=weights)]
 
     def loss(
         self, params: Params, batch: Batch, key: PRNGKeyArray
     ) -> tuple[dict[str, Term], dict[str, Array]]:
-        network = self.network(params)
-        options = self._config.loss.to_dict()
+        config, network, votes = self._config, self.network(params), self._config.votes
+        loose = np.isin(
+            [name.casefold() for name in self._classes], [n.casefold() for n in votes.loose_classes]
+        )
+        thresholds = jnp.where(loose, votes.loose_threshold, votes.threshold)
+        cell = 1 if batch.view.image.dtype == jnp.uint8 else network.backbone.stride
+        height, width = (cell * side for side in batch.view.image.shape[1:3])
 
-        def one(image: Batch) -> dict[str, Ratio]:
-            logits = network.logits(params, image.view)
-            return image_losses(logits, image.view.boxes, image.view.valid, image.given, **options)
+        def one(image: Batch) -> tuple[dict[str, Ratio], dict[str, Array]]:
+            view, given, weight = image
+            seen = network.logits(params, view), view.boxes, view.valid
+            voting = (
+                None if weight is None else Voting(thresholds, weight, view.size, (height, width))
+            )
+            pseudo, counters = pseudo_boxes(config.model.teacher, *seen, given, voting)
+            return image_losses(*seen, given.tags, pseudo, **config.loss.to_dict()), counters
 
-        ratios, given = jax.vmap(one)(batch), batch.given
-        counters = {
-            "clusters": (given.members.any(axis=2) & ~given.stand_in).sum(axis=1),
-            "clusters_dropped": given.dropped,
-            "tags_without_cluster": given.stand_in.sum(axis=1),
-        }
+        (ratios, counters), given = jax.vmap(one)(batch), batch.given
+        counters["clusters_dropped"] = given.dropped
+        if config.model.teacher == "clusters":
+            counters["clusters"] = (given.members.any(axis=2) & ~given.stand_in).sum(axis=1)
+            counters["tags_without_cluster"] = given.stand_in.sum(axis=1)
         return (
-            {name: Term(*ratio, self._config.train.block_size) for name, ratio in ratios.items()},
+            {name: Term(*ratio, config.train.block_size) for name, ratio in ratios.items()},
             {name: count.astype(jnp.float32) for name, count in counters.items()},
         )
 
@@ -118,6 +139,10 @@ class Dance:
         self, params: Params, mesh: Mesh, dataset: Dataset, workdir: Path
     ) -> dict[str, float]:
         return {}
+
+    def _pretrained(self) -> Params:
+        settings = self._config.model
+        return backbones.load(settings.backbone, settings.weights, settings.pixels)
 
 
 def read(config: ConfigDict) -> Training:

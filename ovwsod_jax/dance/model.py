@@ -4,14 +4,16 @@ from typing import cast
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
-from ovwsod_jax.dance.examples import View
+from ovwsod_jax.dance.examples import View, make_view
 from ovwsod_jax.dance.heads import Heads, Logits
+from ovwsod_jax.engine import start
 from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.box_head import BoxHead
-from ovwsod_jax.nets.weights import Params
+from ovwsod_jax.nets.weights import CONSTANTS, Params
 
 
 class Network(nn.Module):
@@ -29,11 +31,28 @@ class Network(nn.Module):
 
     @nn.nowrap
     def logits(self, params: Params, view: View) -> Logits:
-        return cast(Logits, self.apply({"params": params}, view))
+        return cast(
+            Logits, self.apply({"params": params, CONSTANTS: params.get(CONSTANTS, {})}, view)
+        )
 
 
 def build(model: ConfigDict, num_classes: int, params: Params, dtype: DTypeLike) -> Network:
     """The network of `config.model`, with a backbone as large as the one in `params`."""
-    backbone = backbones.build(model.backbone, params.get("backbone"), model.pixels, dtype)
+    options = {"pixels": model.pixels}
+    if model.backbone == "resnet_ws":
+        options["depth"] = model.depth
+    backbone = backbones.build(model.backbone, params.get("backbone"), dtype=dtype, **options)
     box_head = BoxHead(backbone.stride, dtype=dtype, **model.box_head.to_dict())
-    return Network(backbone, box_head, Heads(num_classes, model.stages, model.regress))
+    return Network(backbone, box_head, heads(model, num_classes))
+
+
+def heads(model: ConfigDict, num_classes: int) -> Heads:
+    first = 1 if model.teacher == "mist" else model.stages
+    regressed = tuple(range(first, model.stages + 1)) if model.regress else ()
+    return Heads(num_classes, model.stages, regressed, model.base == "wsbdn")
+
+
+def initialiser(network: Network) -> start.Init:
+    size = (4 * network.backbone.stride,) * 2
+    view = make_view(np.zeros((*size, 3), np.uint8), size, size, np.zeros((1, 4)), (*size, 1))
+    return lambda key: network.init(key, view)

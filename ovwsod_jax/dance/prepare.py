@@ -36,14 +36,18 @@ class Prepared(NamedTuple):
     records: Sequence[Record]
     boxes: Store
     features: Store | None = None
+    clustered: bool = True
 
     def proposals(self, record: Record) -> Proposals:
-        return Proposals(**self.boxes[record])
+        stored = Proposals(**self.boxes[record])
+        return stored if self.clustered else Proposals.plain(stored.boxes, stored.objectness)
 
 
 def for_training(config: ConfigDict, dataset: Dataset, classes: Sequence[str]) -> Prepared:
     records = dataset.tagged
     boxes = _proposals(config, dataset, records, config.proposals.train_file)
+    if config.model.teacher != "clusters":
+        return Prepared(records, boxes, _model_features(config, records), clustered=False)
     given = config.proposals.train_file and any(len(boxes[r]["cluster_classes"]) for r in records)
     if given:
         _log.info("clusters: using those in %s", config.proposals.train_file)

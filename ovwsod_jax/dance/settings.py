@@ -1,5 +1,7 @@
 """DANCE's part of a config: its defaults, which are the paper's, and their limits."""
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from ovwsod_jax import settings
@@ -18,6 +20,9 @@ def defaults() -> ConfigDict:
         frozen=("backbone",),
         cache_features=False,
         box_head=ConfigDict(dict(pooler="max", bins=7, context=0.0, channels=0, width=4096)),
+        depth=50,
+        base="wsbdn",
+        teacher="clusters",
         stages=3,
         regress=False,
     )
@@ -41,7 +46,10 @@ def defaults() -> ConfigDict:
     config.hgps = ConfigDict(
         dict(low=0.3, high=0.8, enlarge=1.2, min_area=40, min_pixels=0, min_share=0.0)
     )
-    config.loss = ConfigDict(dict(ignore_below=0.1, weighted=True))
+    config.loss = ConfigDict(dict(ignore_below=0.1, weighted=True, ncs=True))
+    config.votes = ConfigDict(
+        dict(threshold=0.5, loose_threshold=0.2, loose_classes=("person",), ramp=0)
+    )
     config.train.update(
         short_sides=tuple(range(480, 1153, 32)), block_size=2, sample_proposals=0, cluster_slots=128
     )
@@ -57,8 +65,42 @@ def defaults() -> ConfigDict:
     return config
 
 
+def head_variants() -> dict[str, dict[str, Any]]:
+    """The paper's heads and its three parts, for a config's VARIANTS. All use the paper's losses."""
+    dance = {
+        "model.stages": 3,
+        "model.regress": False,
+        "loss.ignore_below": 0.1,
+        "loss.weighted": True,
+    }
+    regress = {"model.stages": 4, "model.regress": True}
+    alone = {"model.stages": 0, "eval.score_threshold": 1e-9, "eval.nms_threshold": 0.5}
+    hgps = dance | {"model.base": "wsddn", "loss.ncs": False}
+    # A slot then holds a tag, and no image of VOC or COCO has more.
+    oicr = hgps | {"model.teacher": "oicr", "train.cluster_slots": 20}
+    pcl = oicr | {"model.teacher": "pcl"}
+    return {
+        "wsddn": oicr | alone,
+        "wsbdn": dance | alone,
+        "oicr": oicr,
+        "oicr_regress": oicr | regress,
+        "pcl": pcl,
+        "pcl_regress": pcl | regress,
+        "mist": oicr | {"model.teacher": "mist", "model.regress": True},
+        "slv": oicr | regress | {"model.teacher": "slv"},
+        "hgps": hgps,
+        "hgps_wsbdn": dance | {"loss.ncs": False},
+        "dance": dance,
+        "regress": dance | regress,
+    }
+
+
 def check(config: ConfigDict) -> None:
-    one_of(config, "model.backbone", "vgg16", "dinov2")
+    one_of(config, "model.backbone", "vgg16", "resnet_ws", "dinov2")
+    one_of(config, "model.base", "wsbdn", "wsddn")
+    one_of(config, "model.teacher", "clusters", "oicr", "pcl", "mist", "slv")
+    within(config, 0, 0.99, "votes.threshold votes.loose_threshold")
+    within(config, 0, None, "votes.ramp")
     one_of(config, "model.pixels", "imagenet", "caffe")
     one_of(config, "model.box_head.pooler", "max", "mean")
     within(config, 0, None, "model.stages model.box_head.channels model.box_head.context")
@@ -76,6 +118,12 @@ def check(config: ConfigDict) -> None:
     require(len(scales) > 0, "train.short_sides needs at least one value")
     require(config.hgps.low <= config.hgps.high, "hgps.low cannot be above hgps.high")
     require(model.stages or not model.regress, "model.regress needs model.stages of at least 1")
+    require(model.depth in (18, 34, 50, 101, 152), "model.depth must be 18, 34, 50, 101 or 152")
+    require(
+        model.base == "wsddn" or model.teacher == "clusters",
+        f"WSBDN learns from clusters, so model.teacher={model.teacher} needs model.base=wsddn",
+    )
+    require(model.teacher != "slv" or model.stages > 1, "SLV needs model.stages of at least 2")
     if model.cache_features:
         needs = "model.cache_features needs"
         require(model.backbone == "dinov2" and model.weights, f"{needs} a pretrained dinov2")

@@ -1,4 +1,4 @@
-"""COCO's JSON files: instances, captions, and the CoDet authors' captions with concept tags."""
+"""COCO's JSON files: instances, captions, LVIS, and the CoDet authors' captions with tags."""
 
 import collections
 import json
@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ovwsod_jax.data import masks
 from ovwsod_jax.data.parallel import prefetch
-from ovwsod_jax.data.records import Dataset, Objects, Record, read_text, tidy
+from ovwsod_jax.data.records import Dataset, Federation, Objects, Record, read_text, tidy
 from ovwsod_jax.errors import UserError
 
 
@@ -27,13 +28,14 @@ class Entry(NamedTuple):
 
 def read_coco(path: Path) -> Dataset:
     """Images and categories come in the order of their ids. Crowds do not count as tags."""
-    entries, categories = parse(read_json(path), path)
+    content = read_json(path)
+    entries, categories = parse(content, path)
     if not entries:
         return Dataset(path, ())
     folder = image_folder(path, entries[0].file_name)
 
     def record(entry: Entry) -> Record:
-        image, (_, names, crowd, _) = folder / entry.file_name, entry.objects
+        image, (_, names, crowd, *_) = folder / entry.file_name, entry.objects
         tags = [name for name, many in zip(names, crowd, strict=True) if not many] + entry.mentions
         return Record.of(image.stem, image, tags, entry.captions, entry.mentions)
 
@@ -43,7 +45,16 @@ def read_coco(path: Path) -> Dataset:
         raise UserError(f"{path} lists an image twice, such as {name}")
     has_boxes = any(entry.objects.names for entry in entries)
     read_objects = (lambda record: objects[record.path]) if has_boxes else None
-    return Dataset(path, tuple(prefetch(record, entries)), read_objects, categories)
+    has_masks = has_boxes and any(row.get("segmentation") for row in content["annotations"])
+
+    def load_masks() -> dict[Path, Any]:
+        entries, _ = parse(read_json(path), path, with_masks=True)
+        return {folder / entry.file_name: entry.objects.masks for entry in entries}
+
+    records, federation = tuple(prefetch(record, entries)), _federation(content, path)
+    return Dataset(
+        path, records, read_objects, categories, load_masks if has_masks else None, federation
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -56,7 +67,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def parse(content: dict[str, Any], path: Path) -> tuple[list[Entry], tuple[str, ...]]:
+def parse(
+    content: dict[str, Any], path: Path, with_masks: bool = False
+) -> tuple[list[Entry], tuple[str, ...]]:
     """The images and the names of the categories, without opening any image."""
     where = "categories"
     try:
@@ -70,23 +83,55 @@ def parse(content: dict[str, Any], path: Path) -> tuple[list[Entry], tuple[str, 
             if "caption" in row:
                 _look_up(captions, row["image_id"], "image").extend(_texts(row["caption"]))
             else:
-                _look_up(objects, row["image_id"], "image").append(_object(row, names))
+                mask = masks.parse(row.get("segmentation")) if with_masks else None
+                _look_up(objects, row["image_id"], "image").append((*_object(row, names), mask))
         entries = []
         for id, row in images.items():
             where = f"image {id}"
-            boxes, labels, crowd, areas = (
-                zip(*objects[id], strict=True) if objects[id] else [()] * 4
+            boxes, labels, crowd, areas, shapes = (
+                zip(*objects[id], strict=True) if objects[id] else [()] * 5
             )
             own = Objects(
                 np.reshape(boxes, (-1, 4)), labels, np.array(crowd, bool), np.array(areas)
             )
+            own = own._replace(masks=shapes) if with_masks else own
             mentions = [_look_up(names, i, "category") for i in row.get("pos_category_ids", [])]
-            entries.append(Entry(row["file_name"].replace("\\", "/"), own, captions[id], mentions))
+            entries.append(Entry(file_name(row), own, captions[id], mentions))
     except KeyError as error:
         raise UserError(f"{path}, {where}: the field {error} is missing") from error
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UserError(f"{path}, {where}: {error}") from error
     return entries, tuple(dict.fromkeys(names.values()))
+
+
+def file_name(image: dict[str, Any]) -> str:
+    """LVIS borrows COCO's images, and gives their address: it ends in their folder and name."""
+    if "neg_category_ids" in image and image.get("file_name", "COCO_").startswith("COCO_"):
+        return "/".join(image["coco_url"].split("/")[-2:])
+    return image["file_name"].replace("\\", "/")
+
+
+def _federation(content: dict[str, Any], path: Path) -> Federation | None:
+    if not any("neg_category_ids" in row for row in content["images"]):
+        return None
+    categories = dict(_by_id(content.get("categories") or []))
+    images = [row for _, row in _by_id(content["images"])]
+    names = {id: _name(row) for id, row in categories.items()}
+
+    def listed(field: str) -> list[list[str]]:
+        return [[_look_up(names, id, "category") for id in row[field]] for row in images]
+
+    try:
+        return Federation(
+            {names[id]: row["frequency"] for id, row in categories.items()},
+            {names[id]: int(row["image_count"]) for id, row in categories.items()},
+            listed("neg_category_ids"),
+            listed("not_exhaustive_category_ids"),
+        )
+    except KeyError as error:
+        raise UserError(f"{path} is an LVIS file, but the field {error} is missing") from error
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path}: {error}") from error
 
 
 def image_folder(path: Path, file_name: str) -> Path:

@@ -50,7 +50,7 @@ class FeatureStore(Store[Record]):
 
     def _compute(self, records: list[Record]) -> Iterator[Entry]:
         params = backbones.load(self._backbone, self._weights)["backbone"]
-        module = backbones.build(self._backbone, params, self._pixels, self._dtype)
+        module = backbones.build(self._backbone, params, pixels=self._pixels, dtype=self._dtype)
         devices = jax.local_devices()
         copies = [jax.device_put(params, device) for device in devices]
 

@@ -1,15 +1,17 @@
 """What every reader gives: records of images, and the names of the classes."""
 
+import contextlib
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from ovwsod_jax.data.images import Size, read_size
+from ovwsod_jax.data.masks import Mask, Runs, paste
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import digest, file_digest
 from ovwsod_jax.ops.host_boxes import rescale
@@ -20,11 +22,12 @@ class Record:
     """One image. It has no boxes, so nothing that takes records can learn from them.
 
     Attributes:
+      file: Its path as text, which for millions of images takes a third of the memory.
       mentions: The concepts of its captions, once for each time that they are named.
     """
 
     id: str
-    path: Path
+    file: str
     size: Size
     digest: str
     tags: tuple[str, ...] = ()
@@ -42,7 +45,11 @@ class Record:
     ) -> "Record":
         texts = tuple(text for text in map(tidy, captions) if text)
         size, names = read_size(path), tuple(sorted(set(tags)))
-        return cls(id, path, size, file_digest(path), names, texts, tuple(mentions))
+        return cls(id, str(path), size, file_digest(path), names, texts, tuple(mentions))
+
+    @property
+    def path(self) -> Path:
+        return Path(self.file)
 
     @property
     def wide(self) -> bool:
@@ -55,12 +62,35 @@ class Objects(NamedTuple):
     Attributes:
       difficult: VOC's `difficult` or COCO's `iscrowd`: it need not be found.
       areas: The areas of the masks, if they are known.
+      masks: Only from `Dataset.with_masks`.
     """
 
     boxes: Float[np.ndarray, "G 4"]
     names: tuple[str, ...]
     difficult: Bool[np.ndarray, " G"]
     areas: Float[np.ndarray, " G"] | None = None
+    masks: Sequence[Mask] | None = None
+
+    def take(self, rows: Int[np.ndarray, " N"]) -> "Objects":
+        areas = None if self.areas is None else self.areas[rows]
+        masks = self.masks and [self.masks[i] for i in rows]
+        names = tuple(self.names[i] for i in rows)
+        return Objects(self.boxes[rows], names, self.difficult[rows], areas, masks)
+
+
+class Federation(NamedTuple):
+    """What an LVIS file adds: it annotates only some classes in each image.
+
+    Attributes:
+      frequency, images: Of each class, "r", "c" or "f", and its images in the whole training set.
+      absent, partial: For each record, classes that it surely lacks, and whose objects it has but
+        in part.
+    """
+
+    frequency: Mapping[str, str]
+    images: Mapping[str, int]
+    absent: Sequence[Sequence[str]]
+    partial: Sequence[Sequence[str]]
 
 
 class Found(NamedTuple):
@@ -69,14 +99,18 @@ class Found(NamedTuple):
     boxes: Float[np.ndarray, "D 4"]
     scores: Float[np.ndarray, " D"]
     labels: np.ndarray
+    masks: Sequence[Runs] | None = None
 
     @classmethod
-    def of(cls, detections: Sequence[np.ndarray], size: np.ndarray, record: Record) -> "Found":
+    def of(cls, detections: Sequence[Any], size: np.ndarray, record: Record) -> "Found":
         """From the padded `Detections` of the image scaled to `size`."""
-        boxes, scores, labels, valid = detections
+        boxes, scores, labels, valid, chances = detections
         boxes = rescale(boxes, size, record.size).clip(0, np.array(record.size[::-1] * 2, "f4"))
         kept = valid & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        return cls(boxes[kept], scores[kept], labels[kept])
+        masks = None
+        if chances is not None:
+            masks = [paste(chances[i], boxes[i], record.size) for i in np.flatnonzero(kept)]
+        return cls(boxes[kept], scores[kept], labels[kept], masks)
 
 
 @dataclass(frozen=True)
@@ -85,12 +119,21 @@ class Dataset:
 
     Attributes:
       categories: The classes that the source lists, with or without an image, in its order.
+      load_masks: Reads each image's masks, if the source has any. They take much memory.
     """
 
     source: Path
     records: tuple[Record, ...]
     read_objects: Callable[[Record], Objects] | None = None
     categories: tuple[str, ...] = ()
+    load_masks: Callable[[], Mapping[Path, Sequence[Mask]]] | None = None
+    federation: Federation | None = None
+
+    def with_masks(self) -> "Dataset":
+        """The same, with objects that have their `masks`."""
+        assert self.load_masks and self.read_objects
+        masks, read = self.load_masks(), self.read_objects
+        return replace(self, read_objects=lambda r: read(r)._replace(masks=masks[r.path]))
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -125,8 +168,15 @@ def distinct_names(texts: Iterable[str]) -> list[str]:
     return list(names.values())
 
 
-def read_text(path: Path) -> str:
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it again as UTF-8") from error
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        return file.read()

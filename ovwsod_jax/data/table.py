@@ -1,53 +1,74 @@
 """Tables of images with tags or captions, as spreadsheets and scripts save them."""
 
 import csv
-import io
+import dataclasses
+import functools
 import itertools
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from ovwsod_jax.data.records import Dataset, Record, read_text, tidy
+from ovwsod_jax.data.images import Size, read_size
+from ovwsod_jax.data.records import Dataset, Record, open_text, tidy
 from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import file_digest
 
 SUFFIXES = (".csv", ".tsv", ".jsonl")
 _HEADER_WITHIN = 20
 _CAPTIONS = ("caption", "captions")
+_FINGERPRINT = re.compile(r"([1-9]\d{0,5}x[1-9]\d{0,5}):([0-9a-f]{24})")
 
-# A line number, an image path as written, the text of its tags, and its captions.
-_Row = tuple[int, str, str, list[str]]
+# A line number, an image path as written, the text of its tags, its captions and its fingerprint.
+_Row = tuple[int, str, str, list[str], str]
 
 
 def read_table(path: Path) -> Dataset:
     """Image paths are relative to the table. An image may have several rows."""
-    rows = _json_rows(path) if path.suffix.lower() == ".jsonl" else _delimited_rows(path)
-    images: dict[Path, set[str]] = {}
+    records: dict[str, Record] = {}
     spellings: dict[str, str] = {}
-    captions: dict[Path, list[str]] = {}
-    for line, name, text, texts in rows:
-        tags = _tags(text)
-        if not name.strip():
-            if tags or any(map(tidy, texts)):
-                what = "are tags" if tags else "is a caption"
-                raise UserError(f"{path}, line {line}: there {what} but no image")
-            continue
-        image = path.parent / name.strip().replace("\\", "/")
-        if not image.is_file():
-            raise UserError(f"{path}, line {line}: there is no image {image}")
-        captions.setdefault(image, []).extend(texts)
-        keys = images.setdefault(image, set())
-        for tag in tags:
-            key = tag.casefold()
-            keys.add(key)
-            # Of several spellings the most lower-case wins, whatever the order of the rows.
-            spellings[key] = max(tag, spellings.get(key, tag))
-    records = [
-        Record.of(image.stem, image, (spellings[key] for key in keys), captions[image])
-        for image, keys in images.items()
-    ]
-    return Dataset(path, tuple(records))
+    folder = path.parent
+    with open_text(path) as file:
+        rows = _json_rows if path.suffix.lower() == ".jsonl" else _delimited_rows
+        for line, name, text, texts, mark in rows(path, file):
+            tags, captions = _tags(text) if text else [], tuple(filter(None, map(tidy, texts)))
+            if not name.strip():
+                if tags or captions:
+                    what = "are tags" if tags else "is a caption"
+                    raise UserError(f"{path}, line {line}: there {what} but no image")
+                continue
+            for tag in tags:
+                # Of several spellings the most lower-case wins, whatever the order of the rows.
+                spellings[tag.casefold()] = max(tag, spellings.get(tag.casefold(), tag))
+            image = folder / name.strip().replace("\\", "/")
+            old = records.get(str(image)) or _record(image, mark, f"{path}, line {line}")
+            both = (*old.tags, *tags), old.captions + captions
+            records[old.file] = Record(old.id, old.file, old.size, old.digest, *both)
+    for key, record in records.items():
+        if record.tags:
+            names = tuple(sorted({spellings[tag.casefold()] for tag in record.tags}))
+            records[key] = dataclasses.replace(record, tags=names)
+    return Dataset(path, tuple(records.values()))
+
+
+def fingerprint(image: Path) -> str:
+    """What spares a table's reader from opening the image, in a column of that name."""
+    return "{}x{}:{}".format(*read_size(image), file_digest(image))
+
+
+def _record(image: Path, mark: str, where: str) -> Record:
+    if known := _FINGERPRINT.fullmatch(mark):
+        return Record(image.stem, str(image), _size(known[1]), known[2])
+    if not image.is_file():
+        raise UserError(f"{where}: there is no image {image}")
+    return Record.of(image.stem, image)
+
+
+@functools.cache
+def _size(text: str) -> Size:
+    height, width = map(int, text.split("x"))
+    return height, width
 
 
 def _tags(text: str) -> list[str]:
@@ -58,10 +79,10 @@ def _tags(text: str) -> list[str]:
     return [tag for tag in map(tidy, parts) if tag]
 
 
-def _delimited_rows(path: Path) -> Iterator[_Row]:
-    text = read_text(path)
+def _delimited_rows(path: Path, file: TextIO) -> Iterator[_Row]:
     for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        file.seek(0)
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
         try:
             for cells in itertools.islice(reader, _HEADER_WITHIN):
                 header = [cell.strip().lower() for cell in cells]
@@ -95,21 +116,28 @@ def _row(path: Path, line: int, header: list[str], cells: list[str], delimiter: 
     )
     if any(re.search(r"\n.*\.(jpe?g|png|webp)\b", cell, re.IGNORECASE) for cell in tags + captions):
         raise UserError(f"{path}, line {line}: a quote opened above this line is not closed")
-    return line, cells[header.index("image")], ",".join(tags), captions
+    mark = cells[header.index("fingerprint")] if "fingerprint" in header else ""
+    return line, cells[header.index("image")], ",".join(tags), captions, mark
 
 
-def _json_rows(path: Path) -> Iterator[_Row]:
+def _json_rows(path: Path, file: TextIO) -> Iterator[_Row]:
     def texts(value: Any) -> list[str]:
         return [str.strip(text) for text in ([value] if isinstance(value, str) else value or [])]
 
-    for line, text in enumerate(read_text(path).split("\n"), 1):
+    for line, text in enumerate(file, 1):
         if not text.strip():
             continue
         try:
             row = {key.strip().lower(): value for key, value in json.loads(text).items()}
             captions = [texts(row[name]) for name in _CAPTIONS if name in row]
             tags = texts(row.get("tags") if captions else row["tags"])
-            yield line, row["image"].strip(), ",".join(tags), [*itertools.chain(*captions)]
+            yield (
+                line,
+                row["image"].strip(),
+                ",".join(tags),
+                [*itertools.chain(*captions)],
+                str(row.get("fingerprint")),
+            )
         except (ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:
             expected = '{"image": "a.jpg", "tags": ["cat", "dog"]}, or with a "caption"'
             raise UserError(f"{path}, line {line}: expected an object like {expected}") from error

@@ -45,7 +45,9 @@ class Writer:
                 checkpointer.save(self._frozen, frozen)
 
     def save(self, step: int, state: State) -> None:
-        items = {name: ocp.args.StandardSave(tree) for name, tree in state._asdict().items()}
+        """An imported model has no optimiser state."""
+        parts = state._asdict().items()
+        items = {name: ocp.args.StandardSave(tree) for name, tree in parts if tree is not None}
         self._manager.save(step, args=ocp.args.Composite(**items), force=True)
 
 

@@ -52,8 +52,7 @@ def train(method: Method, config: ConfigDict, mesh: Mesh, workdir: Path) -> None
             start, end = end, end + stage.steps
             if end <= max(done, start):
                 continue
-            transform = optimizer.create(config.optimizer, stage.steps, stage.rate_factors)
-            rate = optimizer.schedule(config.optimizer, stage.steps)
+            transform, rate = optimizer.for_stage(config.optimizer, stage)
             update = make_step(method.loss, transform, mesh, config.seed)
             if done > start:
                 like = jax.eval_shape(transform.init, params)

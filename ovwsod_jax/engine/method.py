@@ -35,11 +35,13 @@ class Stage(NamedTuple):
     Attributes:
       images: How many an update takes, for the log.
       rate_factors: Multiples of the rate, by the start of a parameter's path.
+      optimizer: Fields of `config.optimizer` that differ in this stage.
     """
 
     steps: int
     images: int
     rate_factors: Mapping[str, float] = {}
+    optimizer: Mapping[str, float] = {}
 
 
 class Training(NamedTuple):
@@ -57,6 +59,18 @@ class Training(NamedTuple):
     base_classes: Sequence[str] | None = None
 
 
+class Imported(NamedTuple):
+    """What `ovwsod_jax.<config.method>.importing.convert(config, tensors, names)` gives.
+
+    Attributes:
+      classes: None for a file of pretrained weights, which is no detector yet.
+    """
+
+    params: Params
+    classes: Sequence[str] | None
+    base_classes: Sequence[str] | None = None
+
+
 class Method(Protocol):
     """Made by `ovwsod_jax.<config.method>.method.create(config, classes)`."""
 
@@ -71,6 +85,9 @@ class Method(Protocol):
 
     def init(self, key: PRNGKeyArray) -> Params:
         """All parameters, pretrained ones included. Those under CONSTANTS are never trained."""
+
+    def sketch(self) -> tuple[Params, Sequence[PyTree]]:
+        """The shapes of the parameters and of each stage's largest batch, with nothing prepared."""
 
     def loss(
         self, params: Params, batch: PyTree, key: PRNGKeyArray

@@ -9,6 +9,7 @@ from flax import traverse_util
 from jaxtyping import Array, PyTree
 from ml_collections import ConfigDict
 
+from ovwsod_jax.engine.method import Stage
 from ovwsod_jax.nets.weights import CONSTANTS, Params
 
 
@@ -44,6 +45,13 @@ def create(
         optax.scale_by_learning_rate(schedule(config, steps)),
         *(_scale_below(prefix, factor) for prefix, factor in (rate_factors or {}).items()),
     )
+
+
+def for_stage(
+    config: ConfigDict, stage: Stage
+) -> tuple[optax.GradientTransformation, optax.Schedule]:
+    config = ConfigDict(config.to_dict() | dict(stage.optimizer))
+    return create(config, stage.steps, stage.rate_factors), schedule(config, stage.steps)
 
 
 def norm(tensor: Array) -> Array:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jax.sharding import Mesh
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jax.sharding import AbstractMesh, Mesh
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from ovwsod_jax.engine.mesh import AXIS, REPLICATED, SHARDED
 from ovwsod_jax.engine.method import Term
@@ -26,17 +26,23 @@ class State(NamedTuple):
     optimizer: optax.OptState
 
 
+def block_sums(
+    values: Float[Array, "B n"], block_size: int
+) -> tuple[Float[Array, "blocks n"], Int[Array, " B"]]:
+    """The sums over each block of the global batch, and the block of each image on this device."""
+    local = len(values)
+    blocks = -(-local * lax.axis_size(AXIS) // block_size)
+    block = (lax.axis_index(AXIS) * local + jnp.arange(local)) // block_size
+    return lax.psum(jax.ops.segment_sum(values, block, blocks), AXIS), block
+
+
 def block_mean(term: Term) -> Float[Array, ""]:
     """The value of a term over the global batch. A block that counts nothing adds 0."""
-    local = len(term.total)
-    blocks = -(-local * lax.axis_size(AXIS) // term.block_size)
-    block = (lax.axis_index(AXIS) * local + jnp.arange(local)) // term.block_size
-    sums = jax.ops.segment_sum(jnp.stack([term.total, term.weight], axis=1), block, blocks)
-    total, weight = lax.psum(sums, AXIS).T
+    total, weight = block_sums(jnp.stack([term.total, term.weight], axis=1), term.block_size)[0].T
     return jnp.mean(total / jnp.where(weight > 0, weight, 1))
 
 
-def sharded_loss(loss: Loss, mesh: Mesh) -> Callable[..., tuple[Array, Metrics]]:
+def sharded_loss(loss: Loss, mesh: Mesh | AbstractMesh) -> Callable[..., tuple[Array, Metrics]]:
     """(params, batch, key) -> the total loss of a global batch, and what to log."""
 
     def total(params: Params, batch: PyTree, key: PRNGKeyArray) -> tuple[Array, Metrics]:
@@ -51,7 +57,7 @@ def sharded_loss(loss: Loss, mesh: Mesh) -> Callable[..., tuple[Array, Metrics]]
 
 
 def make_step(
-    loss: Loss, optimizer: optax.GradientTransformation, mesh: Mesh, seed: int
+    loss: Loss, optimizer: optax.GradientTransformation, mesh: Mesh | AbstractMesh, seed: int
 ) -> jax.stages.Wrapped:
     """(state, frozen, batch, step) -> (state, metrics). The state passed in is donated."""
     total = sharded_loss(loss, mesh)

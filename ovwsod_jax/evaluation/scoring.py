@@ -1,10 +1,13 @@
-"""The scores of eval.json. COCO files get COCO's metrics, and VOC lists get VOC's."""
+"""The scores of eval.json. COCO, LVIS and VOC files each get their own metrics."""
 
+import logging
 import statistics
 from collections.abc import Mapping, Sequence
 
 from ovwsod_jax.data.records import Dataset, Found
 from ovwsod_jax.evaluation import coco, voc
+
+_log = logging.getLogger(__name__)
 
 
 def precision(
@@ -14,8 +17,22 @@ def precision(
         return {}
     truth = [dataset.read_objects(record) for record in dataset.records]
     if dataset.source.suffix.lower() == ".json":
-        return coco.score(found, truth, classes)
+        scores = coco.score(found, truth, classes, dataset.federation)
+        return scores | _of_masks(dataset, found, classes)
     return _summary("mAP", metric, voc.score(found, truth, classes, rounded))
+
+
+def _of_masks(dataset: Dataset, found: Sequence[Found], classes: Sequence[str]) -> dict[str, float]:
+    if found[0].masks is None or not dataset.load_masks:
+        return {}
+    read = dataset.with_masks().read_objects
+    assert read
+    truth, sizes = list(map(read, dataset.records)), [record.size for record in dataset.records]
+    if lacking := sum(not mask for objects in truth for mask in objects.masks or ()):
+        _log.warning("masks are not scored: %d objects of %s have none", lacking, dataset.source)
+        return {}
+    scores = coco.score(found, truth, classes, dataset.federation, sizes)
+    return {f"mask_{name}": value for name, value in scores.items()}
 
 
 def corloc(

@@ -32,7 +32,7 @@ def score(
     With `rounded`, detections are first rounded as in the result files, like the authors'.
     """
     images = np.repeat(np.arange(len(found)), [len(each.scores) for each in found])
-    boxes, scores, labels = map(np.concatenate, zip(*found, strict=True))
+    boxes, scores, labels = map(np.concatenate, zip(*(each[:3] for each in found), strict=True))
     if rounded:
         written = [text.split() for text in _result_texts(boxes, scores)]
         values = np.array(written, np.float64).reshape(-1, 5)
@@ -107,7 +107,7 @@ def write_results(
 ) -> None:
     """Writes results/<year>/Main/comp3_det_<split>_<class>.txt, and results.tar.gz to upload."""
     lines: list[list[str]] = [[] for _ in classes]
-    for id, (boxes, scores, labels) in zip(ids, found, strict=True):
+    for id, (boxes, scores, labels, _) in zip(ids, found, strict=True):
         for label, text in zip(labels, _result_texts(boxes, scores), strict=True):
             lines[label].append(f"{id} {text}\n")
     folder = workdir / "results" / year / "Main"

@@ -1,12 +1,15 @@
 """A head on regions: pooling, then two dense layers."""
 
+from typing import Any
+
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from ovwsod_jax.ops.padding import zero_outside
-from ovwsod_jax.ops.roi_align import roi_align
+from ovwsod_jax.ops.roi_align import pyramid_roi_align, roi_align
 from ovwsod_jax.ops.roi_pool import roi_pool
 
 
@@ -14,7 +17,7 @@ class BoxHead(nn.Module):
     """A feature per box. The defaults are VGG16's fc6 and fc7.
 
     Attributes:
-      pooler: "max" for ROIPool, "mean" for ROIAlign.
+      pooler: "max" for ROIPool, "mean" for ROIAlign, or "pyramid" for that on a list of maps.
       context: Each side of a box moves outwards by this share of its size before pooling.
       channels: A learnt projection narrows the map to this before pooling; 0 for none.
     """
@@ -29,7 +32,7 @@ class BoxHead(nn.Module):
 
     @nn.compact
     def __call__(
-        self, features: Float[Array, "h w D"], size: Int[Array, " 2"], boxes: Float[Array, "R 4"]
+        self, features: PyTree, size: Int[Array, " 2"], boxes: Float[Array, "R 4"]
     ) -> Float[Array, "R width"]:
         def dense(name: str, width: int, x: Array) -> Array:
             init = nn.initializers.lecun_uniform()
@@ -40,7 +43,8 @@ class BoxHead(nn.Module):
             features = dense("narrow", self.channels, features)
         margin = self.context * (boxes[:, 2:] - boxes[:, :2])
         boxes += jnp.concatenate([-margin, margin], axis=1)
-        pool = roi_pool if self.pooler == "max" else roi_align
-        x = pool(features.astype(self.dtype), boxes, stride=self.stride, bins=self.bins, size=size)
+        pool: Any = {"max": roi_pool, "mean": roi_align, "pyramid": pyramid_roi_align}[self.pooler]
+        features = jax.tree.map(lambda x: x.astype(self.dtype), features)
+        x = pool(features, boxes, stride=self.stride, bins=self.bins, size=size)
         x = nn.relu(dense("fc1", self.width, x.reshape(len(boxes), -1)))
         return nn.relu(dense("fc2", self.width, x))

@@ -3,12 +3,12 @@
 from typing import Any, ClassVar
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt8
 
-from ovwsod_jax.nets import transformer
+from ovwsod_jax.nets import layouts, transformer
+from ovwsod_jax.nets.layouts import Layout, Rule
 from ovwsod_jax.nets.pixels import normalise
 from ovwsod_jax.nets.weights import Params, Tensors
 from ovwsod_jax.ops.padding import inside
@@ -49,30 +49,19 @@ class Dinov2(nn.Module):
         patches = embed(normalise(image, size, self.pixels))
         grid, normal = size // PATCH, nn.initializers.normal(0.02)
         positions = self.param("positions", normal, (_TRAINED_GRID, _TRAINED_GRID, self.width))
-        rows, columns = (_bicubic(grid[axis], patches.shape[axis]) for axis in (0, 1))
-        patches += jnp.einsum("yi,xj,ijd->yxd", rows, columns, positions, precision="highest")
+        patches += transformer.resized_positions(positions, grid, patches.shape)
         summary = self.param("summary", normal, (1, self.width))
         x = jnp.concatenate([summary, patches.reshape(-1, self.width)])
         valid = jnp.append(True, inside(patches.shape, grid))
-        blocks = transformer.blocks(self.depth)(
+        blocks = transformer.repeated(transformer.Block, self.depth)(
             self.width // _HEAD_WIDTH,
             4 * self.width,
             layer_scale=True,
             dtype=self.dtype,
             name="blocks",
         )
-        x, _ = blocks(x, valid[None])
+        x, _ = blocks(x, valid[None], None)
         return nn.LayerNorm(name="norm")(x[1:]).reshape(patches.shape), grid
-
-
-def _bicubic(size: Int[Array, ""], room: int) -> Float[Array, "room 37"]:
-    """PyTorch's bicubic resizing of one axis of the position grid, for a traced size."""
-    centre = (jnp.arange(room) + 0.5) * (_TRAINED_GRID / size) - 0.5
-    taps = jnp.floor(centre)[:, None] + jnp.arange(-1, 3)
-    d, a = jnp.abs(centre[:, None] - taps), -0.75
-    weights = jnp.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
-    cells = jnp.clip(taps, 0, _TRAINED_GRID - 1).astype(jnp.int32)
-    return jnp.sum(weights[..., None] * jax.nn.one_hot(cells, _TRAINED_GRID), axis=1)
 
 
 def dimensions(params: Params) -> dict[str, Any]:
@@ -80,22 +69,22 @@ def dimensions(params: Params) -> dict[str, Any]:
     return {"width": width, "depth": depth}
 
 
-def load(source: str) -> Params:
-    """Weights in transformers' layout, as {"backbone": ...}."""
-    tensors = Tensors(source, "DINOv2")
+def layout(tensors: Tensors) -> Layout:
+    """The names of transformers."""
 
-    def block(prefix: str) -> Params:
-        layers = {ours: tensors.layer(f"{prefix}.{theirs}") for ours, theirs in _LAYERS.items()}
-        return layers | {f"scale{i}": tensors[f"{prefix}.layer_scale{i}.lambda1"] for i in (1, 2)}
+    def block(theirs: str, ours: str = "backbone/blocks") -> Layout:
+        own = {f"{ours}/scale{i}": Rule([f"{theirs}.layer_scale{i}.lambda1"]) for i in (1, 2)}
+        for name, their in _LAYERS.items():
+            kind = layouts.norm if "norm" in name else layouts.layer
+            own |= kind(f"{ours}/{name}", f"{theirs}.{their}")
+        return own
 
-    positions = tensors["embeddings.position_embeddings"][0]
-    depth = sum(name.endswith("layer_scale1.lambda1") for name in tensors.names)
-    blocks = [block(f"encoder.layer.{i}") for i in range(depth)]
-    backbone = {
-        "patch": tensors.layer("embeddings.patch_embeddings.projection"),
-        "summary": tensors["embeddings.cls_token"][0] + positions[:1],
-        "positions": positions[1:].reshape(_TRAINED_GRID, _TRAINED_GRID, -1),
-        "blocks": transformer.stacked(blocks),
-        "norm": tensors.layer("layernorm"),
+    positions, depth = "embeddings.position_embeddings", layouts.count(tensors, "encoder.layer.")
+    grid = (_TRAINED_GRID, _TRAINED_GRID, -1)
+    return {
+        "backbone/summary": Rule(["embeddings.cls_token", positions], lambda x, p: x[0] + p[0, :1]),
+        "backbone/positions": Rule([positions], lambda p: p[0, 1:].reshape(grid)),
+        **layouts.layer("backbone/patch", "embeddings.patch_embeddings.projection"),
+        **layouts.stacked([block(f"encoder.layer.{i}") for i in range(depth)]),
+        **layouts.norm("backbone/norm", "layernorm"),
     }
-    return {"backbone": backbone}

@@ -1,4 +1,4 @@
-"""ResNet-50 cut after res4 ("C4"), and its res5 as a head on regions. Batch norms are frozen."""
+"""ResNet-50 with frozen batch norms: whole, or cut after res4 ("C4") with res5 on regions."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8
 
 from ovwsod_jax.nets.pixels import normalise
 from ovwsod_jax.nets.weights import CONSTANTS
@@ -23,7 +23,7 @@ STEMS = {True: "stem_msra", False: "stem"}
 _Pool = Callable[[Array, int], Array]
 
 
-class _Conv(nn.Module):
+class FrozenConv(nn.Module):
     """A convolution with the frozen batch norm after it folded in."""
 
     features: int
@@ -31,6 +31,7 @@ class _Conv(nn.Module):
     stride: int = 1
     gain: float = 1.0
     dtype: DTypeLike = jnp.float32
+    dilation: int = 1
 
     @nn.compact
     def __call__(self, x: Array, pool: Callable[[Array], Array] = lambda x: x) -> Array:
@@ -45,9 +46,9 @@ class _Conv(nn.Module):
         elif x.ndim == 4:
             y = region_conv(x, kernel, self.stride)
         else:
-            strides, padding = (self.stride,) * 2, ((self.side // 2,) * 2,) * 2
-            axes = ("NHWC", "HWIO", "NHWC")
-            y = lax.conv_general_dilated(x[None], kernel, strides, padding, None, None, axes)[0]
+            strides, padding = (self.stride,) * 2, ((self.side // 2 * self.dilation,) * 2,) * 2
+            gaps, axes = (self.dilation,) * 2, ("NHWC", "HWIO", "NHWC")
+            y = lax.conv_general_dilated(x[None], kernel, strides, padding, None, gaps, axes)[0]
         return pool(y) + bias.value.astype(self.dtype)
 
 
@@ -67,10 +68,12 @@ class _Stage(nn.Module):
     ) -> Array:
         """The stage on a map whose true `size` is known, or on the regions that `pool` cuts."""
 
-        def conv(name: str, width: int, side: int = 1, stride: int = 1, gain: float = 1) -> _Conv:
-            return _Conv(width, side, stride, gain, self.dtype, name=name)
+        def conv(
+            name: str, width: int, side: int = 1, stride: int = 1, gain: float = 1
+        ) -> FrozenConv:
+            return FrozenConv(width, side, stride, gain, self.dtype, name=name)
 
-        def entry(layer: _Conv, step: int) -> Array:
+        def entry(layer: FrozenConv, step: int) -> Array:
             # A 1x1 convolution commutes with pooling, and a map has fewer cells than its regions.
             return layer(x, lambda y: pool(y, step)) if pool else layer(x[::step, ::step])
 
@@ -87,8 +90,8 @@ class _Stage(nn.Module):
         return x
 
 
-class ResNetC4(nn.Module):
-    """The stem, res2, res3 and res4.
+class _Trunk(nn.Module):
+    """The stem and the stages.
 
     Attributes:
       stem, inner, outer: The widths of the stem and of res2. Each later stage doubles them.
@@ -102,28 +105,54 @@ class ResNetC4(nn.Module):
     msra: bool = True
     dtype: DTypeLike = jnp.float32
 
-    stride: ClassVar[int] = 16
     multiple: ClassVar[int] = 1
 
     @nn.compact
-    def __call__(
-        self, image: UInt8[Array, "H W 3"], size: Int[Array, " 2"], extent: Int[Array, " 2"]
-    ) -> tuple[Float[Array, "h w C"], Int[Array, " 2"]]:
-        """The map of an image of `size` padded to `extent`, and that map's true size.
+    def stages(
+        self,
+        image: UInt8[Array, "H W 3"],
+        size: Int[Array, " 2"],
+        extent: Int[Array, " 2"],
+        count: int,
+    ) -> list[Float[Array, "_ _ _"]]:
+        """The maps of the first `count` stages, for an image of `size` padded to `extent`.
 
         The padding up to `extent` is part of the input, as in the authors' batches. The rest of
         the canvas changes nothing.
         """
         x = normalise(image, size, "msra" if self.msra else "imagenet")
         gain = 1 / 64 if self.msra else 1.0
-        x = nn.relu(_Conv(self.stem, 7, 2, gain, self.dtype, name=STEMS[self.msra])(x))
+        x = nn.relu(FrozenConv(self.stem, 7, 2, gain, self.dtype, name=STEMS[self.msra])(x))
         x = nn.max_pool(zero_outside(x, -(-extent // 2)), (3, 3), (2, 2), ((1, 1), (1, 1)))
-        extent = -(-extent // 4)
-        for i, name in enumerate(("res2", "res3", "res4")):
+        maps, extent = [], -(-extent // 4)
+        for i, name in enumerate(list(DEPTHS)[:count]):
             widths, stride = (self.inner << i, self.outer << i), 2 if i else 1
             x = _Stage(DEPTHS[name], *widths, stride, self.msra, self.dtype, name=name)(x, extent)
+            maps.append(x)
             extent = -(-extent // stride)
-        return x, extent
+        return maps
+
+
+class ResNetC4(_Trunk):
+    stride: ClassVar[int] = 16
+
+    def __call__(
+        self, image: UInt8[Array, "H W 3"], size: Int[Array, " 2"], extent: Int[Array, " 2"]
+    ) -> tuple[Float[Array, "h w C"], Int[Array, " 2"]]:
+        """res4, and its true size."""
+        return self.stages(image, size, extent, 3)[-1], -(-extent // self.stride)
+
+
+class ResNet(_Trunk):
+    def __call__(
+        self,
+        image: UInt8[Array, "H W 3"],
+        size: Int[Array, " 2"],
+        extent: Int[Array, " 2"],
+        key: PRNGKeyArray | None = None,
+    ) -> list[Float[Array, "_ _ _"]]:
+        """res3, res4 and res5."""
+        return self.stages(image, size, extent, 4)[1:]
 
 
 class Res5(nn.Module):

@@ -47,14 +47,14 @@ class Tower(nn.Module):
         width, epsilon = settings.hidden_size, settings.layer_norm_eps
         x = nn.Embed(settings.vocab_size, width, name="tokens")(tokens)
         x += nn.Embed(settings.max_position_embeddings, width, name="positions")(place)
-        blocks = transformer.blocks(settings.num_hidden_layers)(
+        blocks = transformer.repeated(transformer.Block, settings.num_hidden_layers)(
             settings.num_attention_heads,
             settings.intermediate_size,
             settings.hidden_act,
             epsilon,
             name="blocks",
         )
-        x, _ = blocks(x, (place <= place[:, None]) | (not self.causal))
+        x, _ = blocks(x, (place <= place[:, None]) | (not self.causal), None)
         # The end marker has the highest token id.
         x = nn.LayerNorm(epsilon, name="norm")(x[tokens.argmax() if self.causal else -1])
         return nn.Dense(self.features, use_bias=not self.causal, name="projection")(x)

@@ -8,21 +8,36 @@ from typing import Any
 import numpy as np
 
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.pickles import read_pickle
+from ovwsod_jax.pickles import read_pickle, read_torch
 
 Params = dict[str, Any]
 # The part of the parameters that is never trained. In a module it is a Linen collection.
 CONSTANTS = "constants"
 # OpenAI's CLIP models have only the second.
 _FILES = ("model.safetensors", "flax_model.msgpack")
+_TORCH_SUFFIXES = (".pth", ".pt", ".bin")
+
+
+def is_at_hand(source: str) -> bool:
+    """Whether `locate` needs no download."""
+    return bool(source) and (Path(source).expanduser().exists() or _downloaded(source) is not None)
+
+
+def _downloaded(source: str) -> Path | None:
+    import huggingface_hub as hub
+
+    files = (hub.try_to_load_from_cache(source, name) for name in _FILES)
+    return next((Path(file) for file in files if isinstance(file, str)), None)
 
 
 @functools.cache
 def locate(source: str) -> Path:
-    """The weights file of a local folder, or of a Hugging Face model, downloaded once."""
+    """A weights file, or that of a local folder or of a Hugging Face model, downloaded once."""
     local = Path(source).expanduser()
     if local.is_file():
         return local
+    if local.suffix in (*_TORCH_SUFFIXES, ".pkl", ".safetensors") and not local.is_dir():
+        raise UserError(f"the weights file {source} does not exist")
     if local.is_dir():
         for name in _FILES:
             if (local / name).is_file():
@@ -32,9 +47,8 @@ def locate(source: str) -> Path:
     import huggingface_hub as hub
 
     try:
-        for name in _FILES:
-            if isinstance(cached := hub.try_to_load_from_cache(source, name), str):
-                return Path(cached)
+        if cached := _downloaded(source):
+            return cached
         try:
             return Path(hub.hf_hub_download(source, _FILES[0]))
         except hub.errors.RemoteEntryNotFoundError:
@@ -49,7 +63,7 @@ def locate(source: str) -> Path:
 class Tensors:
     """The tensors of a weights file as float32, with PyTorch's names and order of axes."""
 
-    def __init__(self, source: str, architecture: str) -> None:
+    def __init__(self, source: str, architecture: str = "this config's") -> None:
         self.problem = f"{source} does not hold {architecture} weights"
         path = locate(source)
         try:
@@ -62,15 +76,26 @@ class Tensors:
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self.names:
             raise UserError(f"{self.problem}: it has no tensor {name}")
-        return self._read(name).astype(np.float32, copy=False)
+        try:
+            return np.asarray(self._read(name)).astype(np.float32, copy=False)
+        except Exception as error:  # Each format has errors of its own.
+            raise UserError(f"{self.problem}: cannot read {name}: {error}") from error
+
+    def prefix(self, name: str) -> str | None:
+        """What comes before `name` in the longest or only name that ends with it, if any."""
+        found = (each for each in self.names if f".{each}".endswith(f".{name}"))
+        return max((each.removesuffix(name) for each in found), key=len, default=None)
 
     def layer(self, name: str) -> Params:
         return from_torch(self[f"{name}.weight"], self[f"{name}.bias"])
 
 
 def _open(path: Path) -> tuple[set[str], Callable[[str], np.ndarray]]:
-    if path.suffix == ".pkl":
-        tensors = read_pickle(path)
+    if path.suffix in (".pkl", *_TORCH_SUFFIXES):
+        saved = read_pickle(path) if path.suffix == ".pkl" else read_torch(path)
+        inner = next((saved[k] for k in ("model", "state_dict", "blobs") if k in saved), saved)
+        # A model that was saved from several GPUs is wrapped in a "module".
+        tensors = {name.removeprefix("module."): value for name, value in inner.items()}
     elif path.suffix == ".msgpack":
         from flax import serialization, traverse_util
 

@@ -13,12 +13,13 @@ _TILE = 256
 
 
 class Detections(NamedTuple):
-    """A fixed number of slots, by falling score, the valid ones first."""
+    """A fixed number of slots, by falling score, the valid ones first. A mask spans its box."""
 
     boxes: Float[Array, "K 4"]
     scores: Float[Array, " K"]
     labels: Int[Array, " K"]
     valid: Bool[Array, " K"]
+    masks: Float[Array, "K P P"] | None = None
 
 
 def nms(

@@ -1,11 +1,13 @@
 """Exact ROIAlign, as two products: out = A_y . F . A_x^T for each box and channel."""
 
 import functools
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ovwsod_jax.ops.boxes import area
 from ovwsod_jax.ops.padding import zero_outside
 
 # The first product's result is far larger than the second's, so it is made a chunk at a time:
@@ -44,6 +46,28 @@ def roi_align(
         cpu=functools.partial(_products, elements=_CPU_CHUNK),
         default=functools.partial(_products, elements=_ACCELERATOR_CHUNK),
     )
+
+
+def pyramid_roi_align(
+    levels: Sequence[Float[Array, "_ _ C"]],
+    boxes: Float[Array, "R 4"],
+    *,
+    stride: int,
+    bins: int,
+    size: Int[Array, " 2"],
+) -> Float[Array, "R P P C"]:
+    """Pools each box from one level: that of stride 16 if its side is 224 to 448, and so on.
+
+    `stride` and `size` are those of the first level. Each further one halves the size.
+    """
+    starts = jnp.array([14 * stride << i for i in range(1, len(levels))])
+    own = jnp.sum(jnp.sqrt(area(boxes))[:, None] >= starts, axis=1, keepdims=True)
+    # An empty box pools zeros.
+    pooled = (
+        roi_align(x, jnp.where(own == i, boxes, 0), stride=stride << i, bins=bins, size=size >> i)
+        for i, x in enumerate(levels)
+    )
+    return functools.reduce(jnp.add, pooled)
 
 
 def _products(

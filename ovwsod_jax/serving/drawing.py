@@ -7,13 +7,14 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ovwsod_jax.data.images import Pixels
+from ovwsod_jax.data.masks import to_pixels
 from ovwsod_jax.data.records import Found
 
 _GOLDEN_RATIO = 0.618034
 
 
 def draw(pixels: Pixels, found: Found, classes: Sequence[str], threshold: float) -> Image.Image:
-    """Boxes that score at least `threshold`, the best on top, in one colour per class."""
+    """Boxes and masks that score at least `threshold`, the best on top, in one colour per class."""
     image = Image.fromarray(pixels)
     pen, unit = ImageDraw.Draw(image), max(max(image.size) / 400, 1)
     font = ImageFont.load_default(round(11 * unit))
@@ -21,6 +22,8 @@ def draw(pixels: Pixels, found: Found, classes: Sequence[str], threshold: float)
         label, box = int(found.labels[i]), found.boxes[i].tolist()
         rgb = colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.6, 1)
         colour = tuple(round(255 * part) for part in rgb)
+        if found.masks:
+            image.paste(colour, mask=Image.fromarray(to_pixels(found.masks[i]) * np.uint8(110)))
         pen.rectangle(box, outline=colour, width=round(2 * unit))
         text = f" {classes[label]} {found.scores[i]:.2f} "
         width, height = pen.textlength(text, font), 14 * unit

@@ -23,8 +23,9 @@ def write_detections(
             "label": classes[label],
             "score": float(f"{score:.6g}"),
         }
+        | ({"mask": each.masks[i]} if each.masks else {})
         for record, each in zip(records, found, strict=True)
-        for box, score, label in zip(*(field.tolist() for field in each), strict=True)
+        for i, (box, score, label) in enumerate(zip(*(x.tolist() for x in each[:3]), strict=True))
     ]
     write_json(path, rows, indent=None)
 

@@ -30,7 +30,7 @@ def run(cache):
 
     def run(name, source):
         params = backbones.load(name, source)
-        module = backbones.build(name, params["backbone"], "imagenet", "float32")
+        module = backbones.build(name, params["backbone"])
         constants = params.get("constants", {}).get("backbone", {})
         variables = {"params": params["backbone"], "constants": constants}
         inputs = pad(image, SIZE + 28), SIZE, SIZE

@@ -48,9 +48,9 @@ def test_batches(tiny_codet):
     whole = batches(5)
     halves = jax.tree.map(lambda *each: np.concatenate(each), batches(5, 0, 2), batches(5, 1, 2))
     assert_trees_close(halves, whole, 0)
-    concept, mentioned = whole.captioned.concept, whole.captioned.mentioned
+    concept = whole.captioned.concept
     assert len(concept) == 8 and (concept[::2] == concept[1::2]).all()
-    assert mentioned[np.arange(8), concept].all()
+    assert whole.captioned.counted.all()
     truths = [batches(step).boxed.truth for step in range(10)]
     labels = {training.classes[i] for truth in truths for i in truth.labels[truth.valid]}
     assert labels == {"ball", "flower", "tile"}

@@ -3,11 +3,11 @@ import zipfile
 
 import pytest
 
-from data_prep.split_ovcoco import NOVEL
 from ovwsod_jax import settings
 from ovwsod_jax.codet import concepts, wordnet
 from ovwsod_jax.codet.nouns import NounFinder
 from ovwsod_jax.codet.words import NameFinder
+from ovwsod_jax.data.class_names import OVCOCO_NOVEL
 from ovwsod_jax.data.records import Dataset, Record
 from ovwsod_jax.errors import UserError
 
@@ -52,7 +52,7 @@ def test_nouns(nouns, caption, expected):
 def test_the_novel_classes_are_found_in_real_captions(nouns, real_data):
     files = (real_data / "coco/annotations").glob("captions_*.json")
     rows = [row for file in files for row in json.loads(file.read_text())["annotations"]]
-    assert {name for row in rows for name in nouns(row["caption"])} >= NOVEL
+    assert {name for row in rows for name in nouns(row["caption"])} >= set(OVCOCO_NOVEL)
 
 
 @needs_wordnet

@@ -8,15 +8,16 @@ import pytest
 from ovwsod_jax import settings
 from ovwsod_jax.codet import captions, discovery, groups, regions, rpn
 from ovwsod_jax.codet.examples import make_truth
+from ovwsod_jax.codet.method import Codet
 from ovwsod_jax.data.embeddings import unit_rows
 from ovwsod_jax.data.records import Record
 from ovwsod_jax.engine import optimizer
 from ovwsod_jax.nets.weights import from_torch
 from ovwsod_jax.ops import boxes as box_ops
 from ovwsod_jax.ops.matching import match
-from ovwsod_jax.ops.roi_align import roi_align
+from ovwsod_jax.ops.roi_align import pyramid_roi_align, roi_align
 from ovwsod_jax.ops.sampling import Sample
-from tests.support import assert_relative, pad_with_nan
+from tests.support import assert_relative, pad_with_nan, under
 
 pytestmark = pytest.mark.reference
 
@@ -25,12 +26,7 @@ LN2 = np.log(2)
 
 @pytest.fixture
 def load(reference):
-    def load(name, prefix=""):
-        arrays = reference(f"codet/{name}")
-        own = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
-        return {k: v.astype(np.float32) if v.dtype == np.float16 else v for k, v in own.items()}
-
-    return load
+    return lambda name, prefix="": under(reference(f"codet/{name}"), prefix)
 
 
 def close(actual, expected):
@@ -132,18 +128,18 @@ def test_predictor(load):
 
 
 @pytest.mark.parametrize("case", ["coco", "fed"])
-def test_region_losses(load, case, monkeypatch):
+def test_region_losses(load, case):
     ref = load("box_head", f"{case}/")
     coding, classes = tuple(ref["coder_weights"][1:3].tolist()), len(ref["class_mask"])
-    monkeypatch.setattr(regions, "CODING", coding)
     close(box_ops.encode(ref["boxes"], ref["gt_boxes"], coding), ref["target_deltas"])
     close(box_ops.decode(ref["boxes"], ref["large_deltas"], coding), ref["decoded"])
     labels = np.append(np.where(ref["labels"] < classes, ref["labels"], -1), [-1] * 5)
     boxes, targets = pad_with_nan(ref["boxes"], 5), pad_with_nan(ref["gt_boxes"], 5)
-    chosen = regions.Regions(boxes, targets, labels, np.arange(53) < 48)
+    chosen = regions.Regions(boxes, np.arange(53), labels, np.arange(53) < 48)
+    given = chosen, make_truth(targets, labels, 53), ref["class_mask"], regions.Stage(0.5, coding)
 
     def run(logits, deltas):
-        terms = jnp.stack(regions.losses(logits, deltas, chosen, ref["class_mask"])) / 48
+        terms = jnp.stack(regions.losses(logits, deltas, *given)) / 48
         return terms.sum(), terms
 
     inputs = pad_with_nan(ref["logits"][:, :-1], 5), pad_with_nan(ref["deltas"], 5)
@@ -169,14 +165,27 @@ def test_roi_align(load):
         boxes, out, cotangent = (ref[k][ref["image"] == i] for k in ("boxes", "out", "cotangent"))
         check_pooling(features, boxes, out, cotangent, ref["grad_features"][i], stride=16, bins=14)
         check_pooling(features, boxes, out[..., ::2, ::2], None, None, stride=16, bins=14, step=2)
+
+
+def test_roi_align_on_a_pyramid(load):
     ref = load("roi_align", "fpn/")
-    for level in (3, 4, 5):
-        own, features = ref["level_p3_p5"] == level, ref[f"p{level}"][0]
-        expected = ref["out7"][own], ref["cotangent7"][own], ref[f"grad_p{level}"][0]
-        check_pooling(features, ref["boxes"][own], *expected, stride=2**level)
-        check_pooling(
-            features, ref["boxes"][own], ref["out14"][own], None, None, stride=2**level, bins=14
-        )
+    levels = [ref[f"p{level}"][0].transpose(1, 2, 0) for level in (3, 4, 5)]
+
+    def pool(levels, bins, stride=8):
+        size = np.array(levels[0].shape[:2])
+        pooled = pyramid_roi_align(levels, ref["boxes"], stride=stride, bins=bins, size=size)
+        return pooled.transpose(0, 3, 1, 2)
+
+    pool = jax.jit(pool, static_argnums=(1, 2))
+    pooled, back = jax.vjp(lambda levels: pool(levels, 7), levels)
+    close(pooled, ref["out7"])
+    close(pool(levels, 14), ref["out14"])
+    for level, grad in zip((3, 4, 5), back(ref["cotangent7"])[0], strict=True):
+        close(grad.transpose(2, 0, 1), ref[f"grad_p{level}"][0])
+    numbered = [np.full((512 >> level, 640 >> level, 1), level, "f4") for level in (2, 3, 4, 5)]
+    found = pool(numbered, 7, 4).max(axis=(1, 2, 3))
+    np.testing.assert_array_equal(found.round()[found > 0], ref["level_p2_p5"][found > 0])
+    assert (found > 0).sum() >= 20
 
 
 @pytest.fixture
@@ -251,5 +260,13 @@ def test_sampling(load):
         chances = np.concatenate([classes / 5, concepts * 4 / 5])
         close(chances.sum(axis=1), ref[f"probability_{rule}"])
         close(chances[:, 0] / chances.sum(axis=1), ref["portrait_probability"])
-    rate = optimizer.schedule(settings.load("codet_ovcoco", {}).optimizer, 90_000)
-    np.testing.assert_allclose(rate(ref["lr/step"]), ref["lr/ovcoco"], rtol=1e-4)
+    recipes = dict(ovcoco="ovcoco", ovlvis="ovlvis_r50", ovlvis_box="ovlvis_r50")
+    for key, name in (recipes | {"ovlvis_swinb": "ovlvis_swinb"}).items():
+        config = settings.load(f"codet_{name}", {})
+        _, rate = optimizer.for_stage(
+            config.optimizer, Codet(config, []).stages()["box" not in key]
+        )
+        # Near its end a cosine in float32 is good to a ten-millionth of the rate.
+        np.testing.assert_allclose(
+            rate(ref["lr/step"]), ref[f"lr/{key}"], 1e-4, 1e-7 * config.optimizer.rate
+        )

@@ -7,7 +7,6 @@ from flax import traverse_util
 
 from ovwsod_jax.dance.examples import make_supervision
 from ovwsod_jax.data.proposals import Proposals
-from ovwsod_jax.nets.weights import from_torch
 
 
 def our_path(name):
@@ -17,23 +16,13 @@ def our_path(name):
         r"backbone\.(vgg\d)\.0\.(conv\d)": r"backbone/\1_\2",
         r"box_head\.(fc\d)": r"box_head/\1",
         r"box_predictor(_0)?\.cls_score": "heads/classes0",
-        r"box_predictor(_0)?\.wgt_score": "heads/regions",
+        r"box_predictor(_0)?\.(wgt|det)_score": "heads/regions",
         r"box_refinery_(\d)\.cls_score": r"heads/classes\1",
         r"box_refinery_(\d)\.bbox_pred": r"heads/deltas\1",
     }.items():
         if found := re.fullmatch(theirs, name):
             return found.expand(ours)
     raise KeyError(name)
-
-
-def our_params(tensors):
-    layers = {}
-    for name in {name.rpartition(".")[0] for name in tensors}:
-        weight = tensors[f"{name}.weight"]
-        if name.endswith("fc1"):  # From (channel, row, column) to (row, column, channel).
-            weight = weight.reshape(len(weight), -1, 49).transpose(0, 2, 1).reshape(weight.shape)
-        layers[our_path(name)] = from_torch(weight, tensors[f"{name}.bias"])
-    return traverse_util.unflatten_dict(layers, "/")
 
 
 def their_tensor(params, name):
@@ -46,16 +35,13 @@ def their_tensor(params, name):
     return np.asarray(value).T
 
 
-def under(values, prefix):
-    return {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
-
-
 def per_image(inputs, array):
     return np.split(array, np.cumsum(inputs["num_proposals"])[:-1])
 
 
-def supervision(inputs, image, slots, spare_clusters):
+def supervision(inputs, image, slots, spare_clusters, clustered=True):
     boxes, own = per_image(inputs, inputs["boxes"])[image], inputs["cluster_image"] == image
+    own &= clustered
     members = inputs["cluster_mask"][own, : len(boxes)]
     proposals = Proposals(boxes, np.ones(len(boxes)), inputs["cluster_class"][own], members)
     needed = np.bincount(inputs["cluster_image"]).max() + inputs["image_labels"].sum(axis=1).max()

@@ -1,4 +1,4 @@
-"""The whole VGG16 model against the authors' code: features, updates, inference and TTA."""
+"""The whole VGG16 model, imported, against the authors' code: features, updates and inference."""
 
 from types import SimpleNamespace
 
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ovwsod_jax import settings
+from ovwsod_jax import workdir
 from ovwsod_jax.dance.batches import Batch, Source
 from ovwsod_jax.dance.examples import make_view
 from ovwsod_jax.dance.inference import Predictor, views_of
@@ -21,29 +21,25 @@ from ovwsod_jax.engine import optimizer
 from ovwsod_jax.engine.mesh import replicate
 from ovwsod_jax.engine.step import State, make_step, sharded_loss
 from tests.dance import parity
-from tests.support import assert_relative, mesh_of
+from tests.support import assert_relative, drawn_tensors, final_params, imported, mesh_of, under
 
 pytestmark = pytest.mark.reference
 
 
 @pytest.fixture(scope="module")
-def case(reference):
+def case(reference, tmp_path_factory):
     values = reference("dance/model_vgg16")
-    rng, tensors = np.random.RandomState(int(values["rng_state"])), {}
-    for name, shape, mean, std in zip(
-        *(values[f"param_{field}"] for field in ("names", "shapes", "mean", "std")), strict=True
-    ):
-        tensors[str(name)] = (mean + std * rng.standard_normal(shape[shape > 0])).astype(np.float32)
     overrides = {
         "precision": "float32",
-        "model.pixels": "caffe",
         "model.box_head.width": str(values["box_features"].shape[1]),
         "eval.short_side": str(min(values["test_image"].shape[:2])),
         "eval.tta_short_sides": str(values["tta_sizes"][::2].min(axis=1).tolist()),
     }
-    config = settings.load("dance_voc07", overrides)
-    method = Dance(config, [str(i) for i in range(values["image_labels"].shape[1])])
-    params = parity.our_params(tensors)
+    folder = tmp_path_factory.mktemp("vgg16")
+    folder = imported("dance_voc07", drawn_tensors(values), folder, overrides)
+    (config, classes, *_), params = workdir.read(folder, {}), final_params(folder)
+    assert classes[14] == "person"
+    method = Dance(config, classes)
     return SimpleNamespace(
         values=values, config=config, method=method, params=params, network=method.network(params)
     )
@@ -107,7 +103,7 @@ def test_three_updates(case, spare, devices):
     assert_relative(losses, values["losses"], 1e-4)
     assert_relative(norms, values["grad_norms"], 5e-4)
     change = jax.tree.map(np.subtract, jax.device_get(state.params), start)
-    for name, expected in parity.under(values, "delta/").items():
+    for name, expected in under(values, "delta/").items():
         actual = parity.their_tensor(change, name)
         actual = actual[:, ::49] if name.endswith("fc1.weight") else actual
         np.testing.assert_allclose(actual, expected, rtol=0, atol=3e-7)
@@ -144,7 +140,7 @@ def test_views(case, prepared):
 @pytest.mark.parametrize("mode", ["test", "tta"])
 def test_inference(case, prepared, mode):
     case.config.eval.tta = mode == "tta"
-    expected = parity.under(case.values, f"{mode}_")
+    expected = under(case.values, f"{mode}_")
     predictor = Predictor(case.config, case.network, case.params, mesh_of(1))
     ((_, (regions,)),) = predictor.regions(prepared)
     assert_relative(regions.scores[regions.valid], expected["scores"], 1e-4)

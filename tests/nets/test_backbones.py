@@ -13,7 +13,7 @@ def test_dinov2_ignores_its_canvas(tmp_path, dtype, tolerance):
     canvas, size = np.random.default_rng(0).integers(0, 256, (70, 84, 3), "u1"), np.array([42, 56])
 
     def run(image, dtype):
-        module = backbones.build("dinov2", params, "imagenet", dtype)
+        module = backbones.build("dinov2", params, dtype=dtype)
         return jax.jit(module.apply)({"params": params}, image, size, size)
 
     padded, grid = run(canvas, dtype)

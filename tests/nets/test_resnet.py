@@ -22,7 +22,7 @@ def test_msra_weights_as_caffe2_names_them(reference, tmp_path):
             blobs[f"{start}_{endings[part]}"] = value
     (tmp_path / "R-50.pkl").write_bytes(pickle.dumps(blobs, 2))
     params = backbones.load("resnet50", str(tmp_path / "R-50.pkl"))
-    assert backbones.build("resnet50", params["backbone"], "imagenet", "float32").msra
+    assert backbones.build("resnet50", params["backbone"]).msra
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == sum(x.size for x in blobs.values())
     norm = params["constants"]["region_head"]["res5"]["2_conv2"]
     np.testing.assert_allclose(norm["scale"], blobs["res5_2_branch2b_bn_s"], rtol=1e-5)

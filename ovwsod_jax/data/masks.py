@@ -1,0 +1,112 @@
+"""Masks on the host: COCO's polygons and run lengths, outlines to train on, and pasting."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+from pycocotools import mask as coco_masks
+
+from ovwsod_jax.data.images import Size
+from ovwsod_jax.ops.polygons import Outline
+
+Points = Float[np.ndarray, "N 2"]
+# COCO's run lengths: {"size": [height, width], "counts": text}.
+Runs = dict[str, Any]
+# Polygons, or run lengths. An object with no mask has no polygon.
+Mask = list[Points] | Runs
+
+
+def parse(segmentation: Any) -> Mask:
+    """From a COCO file. Polygons of fewer than three points have no area, and are left out."""
+    if isinstance(segmentation, dict):
+        (height, width), counts = map(int, segmentation["size"]), segmentation["counts"]
+        runs = {"size": [height, width], "counts": counts}
+        if not isinstance(counts, str) and (sum(counts) != height * width or min(counts) < 0):
+            raise ValueError(f"its mask's run lengths do not add up to {height}x{width} pixels")
+        return (
+            runs
+            if isinstance(counts, str)
+            else _as_text(coco_masks.frPyObjects(runs, height, width))
+        )
+    if segmentation and not isinstance(segmentation[0], list):
+        segmentation = [segmentation]
+    polygons = [np.array(part, float).reshape(-1, 2) for part in segmentation or ()]
+    if not all(np.all(np.abs(polygon) < 1e6) for polygon in polygons):
+        raise ValueError("a polygon has a point that is missing or far outside the image")
+    return [polygon for polygon in polygons if len(polygon) > 2]
+
+
+def to_runs(mask: Mask, size: Size) -> Runs:
+    if isinstance(mask, dict):
+        return mask
+    parts = coco_masks.frPyObjects([polygon.ravel().tolist() for polygon in mask], *size)
+    return _as_text(coco_masks.merge(parts))
+
+
+def to_pixels(runs: Runs) -> Bool[np.ndarray, "H W"]:
+    return coco_masks.decode(runs).astype(bool)
+
+
+def outlines(masks: Sequence[Mask], move: Callable[[Points], Points], slots: int) -> Outline:
+    """Each mask, moved, in `slots` vertices. One that has more is simplified until it fits."""
+    vertices: Any = np.zeros((len(masks), slots, 2), np.float32)
+    joined: Any = np.zeros((len(masks), slots), bool)
+    for row, mask in enumerate(masks):
+        polygons, start = _traced(mask) if isinstance(mask, dict) else mask, 0
+        for polygon in _simplified([move(each) for each in polygons], slots):
+            end = start + len(polygon)
+            vertices[row, start:end], vertices[row, end] = polygon, polygon[0]
+            joined[row, start:end], start = True, end + 1
+    return Outline(vertices, joined)
+
+
+def _simplified(polygons: list[Points], slots: int) -> list[Points]:
+    """Details go from the smallest up, and so do whole parts once they are thinner than those."""
+    kept, tolerance = polygons, 0.25
+    while sum(len(polygon) + 1 for polygon in kept) > slots:
+        import cv2
+
+        coarser = (cv2.approxPolyDP(each.astype(np.float32), tolerance, True) for each in polygons)
+        kept, tolerance = [each[:, 0] for each in coarser if len(each) > 2], 1.5 * tolerance
+    return kept
+
+
+def _traced(runs: Runs) -> list[Points]:
+    """One polygon for each part. It goes out to each hole and back the same way."""
+    import cv2
+
+    # Contours pass through the centres of pixels, so smaller pixels put them nearer the edges.
+    pixels = to_pixels(runs).astype(np.uint8).repeat(2, axis=0).repeat(2, axis=1)
+    contours, tree = cv2.findContours(pixels, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
+    rings = [np.round((contour[:, 0] + 0.5) / 2) for contour in contours]
+    parts: dict[int, list[Points]] = {}
+    for i, ring in enumerate(rings):
+        outer = i if tree[0, i, 3] < 0 else int(tree[0, i, 3])
+        parts.setdefault(outer, []).extend([rings[outer][:1], ring, ring[:1]])
+    return [np.concatenate(part) for part in parts.values()]
+
+
+def paste(chances: Float[np.ndarray, "P P"], box: Float[np.ndarray, " 4"], size: Size) -> Runs:
+    """The pixels where `chances`, stretched over `box`, reach a half."""
+
+    def weights(start: float, end: float, room: int) -> tuple[int, np.ndarray]:
+        pixels = np.arange(room)[max(math.floor(start), 0) : max(math.ceil(end), 0)]
+        place = (pixels + 0.5 - start) * (len(chances) / (end - start)) - 0.5
+        return int(pixels.min(initial=room)), np.maximum(
+            1 - np.abs(place[:, None] - np.arange(len(chances))), 0
+        )
+
+    (x1, y1, x2, y2), (height, width) = box.tolist(), size
+    (left, columns), (top, rows) = weights(x1, x2, width), weights(y1, y2, height)
+    # Runs go down the columns, so only those of the box need be looked at.
+    strip = np.zeros((len(columns), height), bool)
+    strip[:, top : top + len(rows)] = columns @ chances.T @ rows.T >= 0.5
+    changes = left * height + np.flatnonzero(np.diff(strip.ravel(), prepend=False, append=False))
+    counts = np.diff(changes[changes < height * width], prepend=0, append=height * width)
+    return _as_text(coco_masks.frPyObjects({"size": size, "counts": counts.tolist()}, *size))
+
+
+def _as_text(runs: Runs) -> Runs:
+    return {"size": list(map(int, runs["size"])), "counts": runs["counts"].decode("ascii")}

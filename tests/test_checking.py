@@ -1,0 +1,86 @@
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from ovwsod_jax import cli, settings
+from ovwsod_jax.engine import costs
+from ovwsod_jax.engine import method as methods
+from ovwsod_jax.engine.start import shapes_of
+from tests.support import flags
+
+CONFIGS = sorted((Path(settings.__file__).parent / "configs").glob("[!_]*.py"))
+EVERY = [
+    f"{path.stem}:{variant}".rstrip(":")
+    for path in CONFIGS
+    for variant in ("", *runpy.run_path(str(path)).get("VARIANTS", ()))
+]
+QUICK = ("dance_voc07:slv", "codet_ovlvis_eva02l")
+
+
+@pytest.fixture(autouse=True)
+def nothing_here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    monkeypatch.delattr("huggingface_hub.file_download.hf_hub_download")
+
+
+@pytest.mark.parametrize(
+    "config", [pytest.param(c, marks=[pytest.mark.acceptance] * (c not in QUICK)) for c in EVERY]
+)
+def test_the_full_step_lowers(config, tmp_path, capsys):
+    devices = 16 if "eva" in config else 8 if "codet_ov" in config else 4
+    assert (
+        cli.main(
+            [
+                "check",
+                f"--config={config}",
+                f"--devices={devices}",
+                f"--config.data.cache={tmp_path}",
+            ]
+        )
+        == 0
+    )
+    printed = capsys.readouterr().out
+    assert (
+        printed.count("stage ")
+        == printed.count(f"lowered for tpu and cuda on {devices} devices")
+        > 0
+    )
+    assert all(float(n.replace(",", "")) > 0 for n in re.findall(r"([\d,.]+) GFLOPs", printed))
+
+
+@pytest.mark.parametrize("name", ["dance_quickstart:slv", "codet_quickstart"])
+def test_a_sketch_has_the_shapes_of_the_run(name, tiny, tiny_codet):
+    config = settings.load(name, tiny if "dance" in name else tiny_codet)
+    training = methods.read(config)
+    method = methods.create(config, training.classes)
+    for split, dataset in training.splits.items():
+        method.prepare(dataset, split)
+    params, batches = method.sketch()
+
+    def kinds(tree):
+        return jax.tree.map(lambda x: (x.shape[0], x.ndim, x.dtype), shapes_of(tree))
+
+    assert kinds(batches[-1]) == kinds(method.batches()(9))
+    assert jax.tree.structure(params) == jax.tree.structure(method.init(jax.random.key(0)))
+
+
+def test_mistakes(capsys):
+    assert cli.main(["check", "--config=codet_ovlvis_r50", "--devices=7"]) == 1
+    assert "such as 35" in capsys.readouterr().err
+    assert cli.main(["check", "--config=dance_voc07", *flags({"model.teacher": "pcl"})]) == 1
+    assert "needs model.base=wsddn" in capsys.readouterr().err
+
+
+def test_costs():
+    def run(x, kernels):
+        y = lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel), None), x, kernels)[0]
+        return jnp.sum((y + 1) @ y.T)
+
+    flops, held = costs.estimate(jax.make_jaxpr(run)(jnp.ones((100, 8)), jnp.ones((3, 8, 8))).jaxpr)
+    assert (flops, held) == (2 * 100 * 8 * (3 * 8 + 100), 4 * 100 * (8 + 100))
