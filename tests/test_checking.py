@@ -54,7 +54,7 @@ def test_the_full_step_lowers(config, tmp_path, capsys):
     assert all(float(n.replace(",", "")) > 0 for n in re.findall(r"([\d,.]+) GFLOPs", printed))
 
 
-@pytest.mark.parametrize("name", ["dance_quickstart:slv", "codet_quickstart"])
+@pytest.mark.parametrize("name", ["dance_small:slv", "codet_quickstart"])
 def test_a_sketch_has_the_shapes_of_the_run(name, tiny, tiny_codet):
     config = settings.load(name, tiny if "dance" in name else tiny_codet)
     training = methods.read(config)

@@ -10,9 +10,10 @@ from ovwsod_jax.data.images import read_image, resize
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.box_head import BoxHead
+from ovwsod_jax.nets.pixels import normalise
 from ovwsod_jax.nets.resnet import Res5
 from ovwsod_jax.nets.text import TextEncoder
-from ovwsod_jax.nets.weights import locate
+from ovwsod_jax.nets.weights import Tensors, locate
 from tests.support import assert_relative
 
 pytestmark = pytest.mark.acceptance
@@ -95,6 +96,64 @@ def test_resnet50_matches_its_library(run, source):
     variables = {"params": params["region_head"], "constants": params["constants"]["region_head"]}
     head = jax.jit(Res5(msra=False).apply)(variables, ours, np.array(ours.shape[:2]), boxes)
     assert_relative(head, res5(pooled).mean((2, 3)).numpy(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("swin", "timm/swin_tiny_patch4_window7_224.ms_in1k"),
+        ("resnet50_fpn", "timm/resnet50.a1_in1k"),
+    ],
+)
+def test_a_pyramids_backbone_matches_timm(name, source, cache):
+    """At 448 pixels, where even Swin's last stage has several windows, and so timm shifts them."""
+    import timm
+    import torch
+
+    size = np.array([448, 448])
+    image = resize(read_image(read_dataset("scenes://test/5", cache).records[0].path), tuple(size))
+    options = {"img_size": 448} if name == "swin" else {}
+    model = timm.create_model(f"hf-hub:{source}", pretrained=True, **options).eval()
+    with torch.no_grad():
+        pixels = torch.tensor(np.array(normalise(image, size, "imagenet"))).permute(2, 0, 1)[None]
+        maps = model.forward_intermediates(pixels, 3, intermediates_only=True)
+    params = backbones.load(name, source)
+    module, inputs = backbones.build(name, params["backbone"]), (pad(image, size + 32), size, size)
+    own = {
+        "params": params["backbone"],
+        "constants": params.get("constants", {}).get("backbone", {}),
+    }
+    for i, theirs in enumerate(maps, 1):
+        if name == "swin":  # A detector adds a new norm to each map.
+            width = theirs.shape[1]
+            own["params"][f"norm{i}"] = {
+                "scale": np.ones(width, "f4"),
+                "bias": np.zeros(width, "f4"),
+            }
+    for ours, theirs in zip(jax.jit(module.apply)(own, *inputs), maps, strict=True):
+        theirs = theirs[0].permute(1, 2, 0)
+        theirs = torch.layer_norm(theirs, theirs.shape[2:]) if name == "swin" else theirs
+        assert_relative(ours[: len(theirs), : len(theirs)], theirs.numpy(), 1e-4)
+
+
+def test_a_file_that_pytorch_saved(tmp_path):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(2, 3, 5, 5)).sum().backward()
+    optimizer.step()
+    state, weight = model.state_dict(), model[0].weight
+    state.update(
+        half=weight.half(), brain=weight.bfloat16(), view=weight.data[1:, 2].mT, whole=weight
+    )
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5]).state_dict()
+    trainer = {"optimizer": optimizer.state_dict(), "scheduler": schedule, "iteration": 7}
+    torch.save({"model": state, "trainer": trainer}, tmp_path / "model_final.pth")
+    tensors = Tensors(str(tmp_path / "model_final.pth"))
+    assert tensors.names == set(state)
+    for name, value in state.items():
+        np.testing.assert_array_equal(tensors[name], value.detach().float().numpy())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.support import MAIN, assert_trees_close, final_params, logged, train
+from tests.support import MAIN, assert_trees_close, final_params, logged, scores, train
 
 pytestmark = pytest.mark.acceptance
 
@@ -32,9 +32,9 @@ def test_dance_small_on_voc(voc_lists, tmp_path):
     data = {"data.train": voc_lists / "trainval.txt", "data.eval": voc_lists / "test.txt"}
     start = time.monotonic()
     workdir = train("dance_small", tmp_path / "run", data | {"data.cache": tmp_path / "cache"})
-    seconds, scores = time.monotonic() - start, json.loads((workdir / "eval.json").read_text())
-    print(f"dance_small: {scores['mAP']:.1f} mAP, {scores['CorLoc']:.1f} CorLoc, {seconds:.0f} s")
-    assert scores["mAP"] >= 45 and seconds < 25 * 60
+    seconds, found = time.monotonic() - start, scores(workdir)
+    print(f"dance_small: {found['mAP']:.1f} mAP, {found['CorLoc']:.1f} CorLoc, {seconds:.0f} s")
+    assert found["mAP"] >= 45 and seconds < 25 * 60
 
 
 def test_dance_voc07_learns_at_full_width(voc_lists, cache, tmp_path):
@@ -57,6 +57,16 @@ def test_four_devices_on_real_photographs(config, voc_lists, cache, tmp_path):
     losses = [[{k: v for k, v in x.items() if "loss" in k} for x in logged(w)] for w in (one, four)]
     assert_trees_close(*losses, 1e-4)
     assert_trees_close(final_params(four), final_params(one), 1e-4)
+
+
+def test_the_heads_compared(voc_lists, cache, tmp_path):
+    own = {"data.train": voc_lists / "train.txt", "data.eval": voc_lists / "val.txt"}
+    own |= {"data.cache": cache, "train.steps": 600, "eval.corloc": False}
+    found = {}
+    for head in ("wsddn", "oicr", "hgps", "hgps_wsbdn", "dance"):
+        found[head] = scores(train(f"dance_small:{head}", tmp_path / head, own))["mAP"]
+        print(f"dance_small:{head}: {found[head]:.1f} mAP")
+    assert found["dance"] > max(found["wsddn"], found["oicr"])
 
 
 def test_never_slower_than_pytorch(tmp_path):
