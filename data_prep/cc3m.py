@@ -76,9 +76,8 @@ def convert(source: Path, folder: Path, target: Path) -> None:
                 writer.writerows([cells] if cells else [])
         if not counts["kept"]:
             raise UserError(f"{folder} holds no readable image that is named by a line of {source}")
-    print(
-        f"{target}: {counts['kept']} images; skipped {counts['missing']} missing and {counts['unreadable']} unreadable"
-    )
+    skipped = f"{counts['missing']} missing and {counts['unreadable']} unreadable"
+    print(f"{target}: {counts['kept']} images; skipped {skipped}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

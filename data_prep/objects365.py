@@ -1,6 +1,6 @@
 """Readies Objects365 v2 for evaluation: corrects misspelt classes, and finds the images.
 
-    python -m data_prep.objects365 datasets/objects365/zhiyuan_objv2_val.json datasets/objects365/val
+    python -m data_prep.objects365 objects365/zhiyuan_objv2_val.json objects365/val
 
 It writes <annotations>_fixed.json. Images that are missing are left out, and counted.
 """

@@ -65,7 +65,7 @@ def run(config: ConfigDict, devices: int, platform: str | None) -> None:
             f"  lowered for {' and '.join(platforms)} on {devices} devices, in {config.precision}"
         )
         print(
-            f"  estimated per device and step: {flops / 1e9:,.0f} GFLOPs; {sum(held) / 1e9:.1f} GB, "
+            f"  estimated per device: {flops / 1e9:,.0f} GFLOPs; {sum(held) / 1e9:.1f} GB, "
             f"of which {held[0] / 1e9:.1f} for parameters and optimiser"
         )
 

@@ -34,9 +34,7 @@ def run(config: ConfigDict, checkpoint: Path, workdir: Path, names: Path | None 
     if not classes:
         with replacing(copy) as temporary:
             shutil.copyfile(checkpoint, temporary)
-        print(
-            f"{checkpoint} holds pretrained weights. Train from them with {runs.start_flags(config)}"
-        )
+        print(f"these are pretrained weights; train from them with {runs.start_flags(config)}")
         return
     trained, frozen = optimizer.split(params, tuple(config.model.frozen))
     with checkpoints.Writer(workdir) as writer:

@@ -71,13 +71,14 @@ def test_every_tensor_of_the_full_models(reference, monkeypatch, model):
 
 def test_every_fault_is_named(state, tmp_path, capsys):
     rpn, norm = "proposal_generator.rpn_head", "backbone.res3.1.conv2.norm.bias"
-    fewer = {k: v for k, v in state.items() if k not in (f"{rpn}.conv.bias", norm)}
+    missing = [f"{rpn}.conv.bias", norm, "backbone.res3.0.shortcut.weight"]
+    fewer = {k: v for k, v in state.items() if k not in missing}
     longer = {
         name: np.append(state[name], 0)
         for name in (f"{rpn}.conv.bias", f"{rpn}.anchor_deltas.bias")
     }
     for tensors, named in (
-        (fewer | {"roi_heads.extra": state[norm]}, [f"{rpn}.conv.bias", norm, "roi_heads.extra"]),
+        (fewer | {"roi_heads.extra": state[norm]}, [*missing, "roi_heads.extra"]),
         (state | longer, [f"{rpn}.conv.bias [65]", f"{rpn}.anchor_deltas.bias [61]"]),
         (state | {norm: np.zeros(1)}, [f"wrong shape: {norm} [1]\n"]),
         (state | {"backbone.res2.0.conv3.weight": np.zeros(3)}, ["res2.0.conv3.weight [3]"]),

@@ -15,7 +15,7 @@ from ovwsod_jax.ops.boxes import clip
 
 
 class Scene(NamedTuple):
-    """What the region heads read of an image, that map's true size, and the proposal head's output."""
+    """What the region heads read, its true size, and the proposal head's output."""
 
     features: PyTree
     size: Int[Array, " 2"]

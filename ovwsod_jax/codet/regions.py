@@ -73,7 +73,7 @@ def label(
 def sample_regions(
     key: PRNGKeyArray, proposals: Proposals, truth: Truth, count: int, stage: Stage
 ) -> Regions:
-    """Draws from the proposals and the objects' own boxes. At most the first quarter are on objects."""
+    """Draws from the proposals and the objects' boxes. Up to a quarter are on objects, first."""
     valid = jnp.append(proposals.valid, truth.valid)
     boxes, nearest, labels, _ = label(
         jnp.vstack([proposals.boxes, truth.boxes]), valid, truth, stage

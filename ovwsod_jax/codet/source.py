@@ -18,7 +18,7 @@ from ovwsod_jax.ops.host_boxes import mirror, rescale
 
 
 class Scale(NamedTuple):
-    """With a range of `jitter`, the long side is that times `short_side`, cropped to `short_side`."""
+    """With `jitter`, the long side is a random multiple of `short_side`, and cropped to that."""
 
     short_side: int
     long_side: int

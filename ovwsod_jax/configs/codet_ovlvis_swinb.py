@@ -2,7 +2,8 @@
 
     python main.py --config=configs/codet_ovlvis_swinb.py --workdir=runs/ovlvis_swinb
 
-The data is that of codet_ovlvis_r50. The paper reports 29.4 novel and 39.2 overall mask AP on 8 GPUs.
+The data is that of codet_ovlvis_r50.
+The paper reports 29.4 novel and 39.2 overall mask AP on 8 GPUs.
 """
 
 from ml_collections import ConfigDict

@@ -1,4 +1,4 @@
-"""The base head (WSBDN or WSDDN) and the refinement stages: linear layers on the proposals' features."""
+"""The base head (WSBDN or WSDDN) and the refinement stages: linear layers on each proposal."""
 
 from typing import NamedTuple
 

@@ -66,7 +66,7 @@ def defaults() -> ConfigDict:
 
 
 def head_variants() -> dict[str, dict[str, Any]]:
-    """The paper's heads and its three parts, for a config's VARIANTS. All use the paper's losses."""
+    """The paper's heads and its three parts, with its losses, for a config's VARIANTS."""
     dance = {
         "model.stages": 3,
         "model.regress": False,

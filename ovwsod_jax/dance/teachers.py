@@ -15,7 +15,7 @@ from ovwsod_jax.dance.labels import PseudoBoxes, all_members, best_members
 
 
 class Voting(NamedTuple):
-    """What SLV needs: each class's threshold, the votes' weight, and the image's size and canvas."""
+    """For SLV: each class's threshold, the votes' weight, and the image's size and canvas."""
 
     thresholds: Float[Array, " C"]
     weight: Float[Array, ""]

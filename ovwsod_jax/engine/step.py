@@ -46,7 +46,9 @@ def sharded_loss(loss: Loss, mesh: Mesh | AbstractMesh) -> Callable[..., tuple[A
     """(params, batch, key) -> the total loss of a global batch, and what to log."""
 
     def total(params: Params, batch: PyTree, key: PRNGKeyArray) -> tuple[Array, Metrics]:
-        terms, counters = loss(params, batch, key)
+        # Each gradient is summed where its parameter is cast. Left to JAX, that is at every use,
+        # inside loops too, which is slow and makes XLA's CPU collectives collide.
+        terms, counters = loss(lax.pcast(params, AXIS, to="varying"), batch, key)
         values = {name: block_mean(term) for name, term in terms.items()}
         means = {name: lax.pmean(jnp.mean(each), AXIS) for name, each in counters.items()}
         return sum(values.values(), jnp.zeros(())), values | means

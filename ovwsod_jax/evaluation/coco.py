@@ -57,13 +57,10 @@ def score(
             c | {"frequency": federation.frequency.get(c["name"], "f")} for c in categories
         ]
     both = [
-        dict(
-            images=images,
-            categories=categories,
-            annotations=[r | {"id": i} for i, r in enumerate(rows, 1)],
-        )
-        for rows in (objects, detections)
+        dict(images=images, categories=categories, annotations=r) for r in (objects, detections)
     ]
+    for id, row in enumerate(objects + detections, 1):
+        row["id"] = id
     with contextlib.redirect_stdout(io.StringIO()):
         summary, precision = (_lvis if federation else _coco)(
             both, "segm" if mask_sizes else "bbox"

@@ -142,7 +142,7 @@ def dimensions(params: Params) -> dict[str, Any]:
 
 def layout(tensors: Tensors) -> Layout:
     """The names of BAAI's release, with patches of 16 pixels."""
-    prefix = tensors.prefix("patch_embed.proj.weight") or ""
+    prefix = tensors.prefix("patch_embed.proj.weight", "patch_embed.proj.bias") or ""
 
     def square(positions: Any) -> Any:
         return positions[0, 1:].reshape(math.isqrt(positions.shape[1]), -1, positions.shape[2])

@@ -1,4 +1,4 @@
-"""Feature pyramids up to P7, on a canvas whose padding beyond the image's extent changes nothing."""
+"""Feature pyramids up to P7. The canvas beyond an image's extent changes nothing."""
 
 from typing import Any, ClassVar
 

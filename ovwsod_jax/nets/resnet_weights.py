@@ -50,7 +50,7 @@ _LAYOUTS: dict[_Names, bool] = {
 
 def layout(tensors: Tensors, res5: str = "region_head") -> Layout:
     """The backbone, with its last stage in the part `res5`, and their norms under CONSTANTS."""
-    prefixes = ((each, tensors.prefix(each(3, 0, 0)[0])) for each in _LAYOUTS)
+    prefixes = ((each, tensors.prefix(each(3, 0, 0)[0], each(3, 0, 1)[0])) for each in _LAYOUTS)
     names, prefix = next(((each, p) for each, p in prefixes if p is not None), (_timm, ""))
     if prefix + names(4, DEPTHS["res4"], 1)[0] in tensors.names:
         raise UserError(f"{tensors.problem}: it is deeper")

@@ -81,9 +81,9 @@ def dimensions(params: Params) -> dict[str, Any]:
 
 def layout(tensors: Tensors) -> Layout:
     """The DANCE authors' names, with the box head if the file has one."""
-    prefix = tensors.prefix("stem.conv1.weight") or ""
+    prefix = tensors.prefix("stem.conv1.weight", "stem.conv2.weight") or ""
     blocks = tuple(layouts.count(tensors, f"{prefix}res{stage}.") for stage in range(2, 6))
-    basic = f"{prefix}res2.0.conv3.weight" not in tensors.names
+    basic = tensors.prefix("res2.0.conv3.weight", "res2.1.conv3.weight") is None
     depths = [depth for depth in BLOCKS if (depth < 50) == basic]
     depth = min(depths, key=lambda each: abs(sum(BLOCKS[each]) - sum(blocks)))
     names = [f"stem.conv{i}" for i in (1, 2, 3)]

@@ -125,7 +125,7 @@ def dimensions(params: Params) -> dict[str, Any]:
 
 def layout(tensors: Tensors) -> Layout:
     """The names of Microsoft's release, of timm, or of a detector, which adds the output norms."""
-    prefix = tensors.prefix("patch_embed.proj.weight") or ""
+    prefix = tensors.prefix("patch_embed.proj.weight", "patch_embed.proj.bias") or ""
     rules = layouts.layer("backbone/patch", f"{prefix}patch_embed.proj")
     rules |= layouts.norm("backbone/patch_norm", f"{prefix}patch_embed.norm")
     # timm merges patches at the start of a stage, and the others at the end of the one before.

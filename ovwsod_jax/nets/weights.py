@@ -1,6 +1,8 @@
 """Finding and reading pretrained weights."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,7 +29,9 @@ def _downloaded(source: str) -> Path | None:
     import huggingface_hub as hub
 
     files = (hub.try_to_load_from_cache(source, name) for name in _FILES)
-    return next((Path(file) for file in files if isinstance(file, str)), None)
+    with contextlib.suppress(hub.errors.HFValidationError):
+        return next((Path(file) for file in files if isinstance(file, str)), None)
+    return None
 
 
 @functools.cache
@@ -81,10 +85,10 @@ class Tensors:
         except Exception as error:  # Each format has errors of its own.
             raise UserError(f"{self.problem}: cannot read {name}: {error}") from error
 
-    def prefix(self, name: str) -> str | None:
-        """What comes before `name` in the longest or only name that ends with it, if any."""
-        found = (each for each in self.names if f".{each}".endswith(f".{name}"))
-        return max((each.removesuffix(name) for each in found), key=len, default=None)
+    def prefix(self, *endings: str) -> str | None:
+        """What comes before any of the `endings` in a tensor's name, or None."""
+        pairs = itertools.product(endings, sorted(self.names))
+        return next((n.removesuffix(end) for end, n in pairs if f".{n}".endswith(f".{end}")), None)
 
     def layer(self, name: str) -> Params:
         return from_torch(self[f"{name}.weight"], self[f"{name}.bias"])

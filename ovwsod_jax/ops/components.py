@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 def boxes(
     mask: Bool[Array, "H W"], limit: int
 ) -> tuple[Float[Array, "limit 4"], Bool[Array, " limit"], Bool[Array, ""]]:
-    """The boxes of the first 8-connected parts in reading order, their slots, and if more remain."""
+    """Boxes of the first 8-connected parts in reading order, their slots, and if more remain."""
 
     def take(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         left, found, count = state
