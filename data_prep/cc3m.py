@@ -18,6 +18,7 @@ from tqdm import tqdm
 from data_prep.common import images_below, one_line_errors, way_to
 from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.parallel import prefetch
+from ovwsod_jax.data.records import open_text
 from ovwsod_jax.data.table import fingerprint
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import replacing
@@ -42,16 +43,17 @@ def numbered(folder: Path) -> dict[int, str]:
 
 
 def captions(source: Path) -> Iterator[str]:
-    """The first cell of each line. Quotes are part of the text."""
-    with source.open(encoding="utf-8-sig", newline="\n") as file:
+    """The first cell of each row. A stray one is refused, since it would shift all later ones."""
+    with open_text(source) as file:
         for number, line in enumerate(file, 1):
-            caption, tab, _ = line.rpartition("\t")
-            if line.strip() and not tab:
-                raise UserError(
-                    f"{source}, line {number}: expected a caption, a tab and an address"
-                )
-            if (number, caption.lower()) != (1, "caption"):  # img2dataset has users add a header.
+            # In the published file quotes are part of the text, but a spreadsheet adds its own.
+            quoted = '\t"http' in line or '"\t"url' in line
+            caption, *rest = next(csv.reader([line], "excel-tab")) if quoted else line.split("\t")
+            if any("://" in cell for cell in rest):
                 yield caption
+            # img2dataset has its users add a header.
+            elif line.strip() and (number, caption.strip().lower()) != (1, "caption"):
+                raise UserError(f"{source}, line {number}: expected a caption, a tab and a URL")
 
 
 def convert(source: Path, folder: Path, target: Path) -> None:

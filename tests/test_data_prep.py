@@ -142,6 +142,10 @@ def test_cc3m(tmp_path, capsys, header, name):
     expected = [Record.of(files[i].stem, files[i], captions=[texts[i]]) for i in (0, 3)]
     files[0].unlink()  # The table alone is read.
     assert list(read_dataset(str(tmp_path / "captions.csv"), tmp_path).records) == expected
+    source.write_text("Exported captions\t\n" + source.read_text())
+    with pytest.raises(SystemExit, match="line 1: expected a caption, a tab and a URL"):
+        cc3m.main([str(source), str(tmp_path / "images")])
+    assert len(read_dataset(str(tmp_path / "captions.csv"), tmp_path).records) == 2
     write_image(tmp_path / "images/0.jpg")
     with pytest.raises(SystemExit, match="cannot tell the line"):
         cc3m.main([str(source), str(tmp_path / "images")])

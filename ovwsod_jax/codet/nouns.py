@@ -4,8 +4,10 @@ Captions are short and plain, so no parser is used. Function words end a phrase,
 counts, with agreement in number, tell "a man stands" from "a banana stand".
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ovwsod_jax.codet.wordnet import WordNet
 from ovwsod_jax.codet.words import words
@@ -35,11 +37,23 @@ _PARTITIVE = frozenset(
 )
 
 
+class _Word(NamedTuple):
+    """A word's lemma as a noun, if any, and its counts as a noun and a verb, or -1."""
+
+    noun: str
+    as_noun: int
+    as_verb: int
+    is_inflected: bool
+    is_adjective: bool
+
+
 class NounFinder:
     """Gives lemmas, with the words of a compound kept together: "teddy bear", "hot dog"."""
 
     def __init__(self, wordnet: WordNet) -> None:
         self._wordnet = wordnet
+        # What depends on one word is worked out once.
+        self._word, self._is_known = functools.cache(self._look_up), functools.cache(self._knows)
 
     def __call__(self, caption: str) -> Iterator[str]:
         before = ""
@@ -56,43 +70,50 @@ class NounFinder:
     def _count(self, word: str, part: str) -> int:
         return self._wordnet.lemma(word, part)[1]
 
+    def _look_up(self, word: str) -> _Word:
+        (noun, uses), verb = self._wordnet.lemma(word, "n"), self._count(word, "v")
+        stems = (word[:-n] + e for n in (2, 3, 4) for e in ("", "e"))
+        inflected = word.endswith(("ing", "ed")) and verb >= uses and (len(word) > 4 or not noun)
+        inflected = inflected and any(self._count(stem, "v") >= 0 for stem in stems)
+        describes = max(self._count(word, "a"), self._count(word, "r")) > 2 * uses + 1
+        return _Word(noun, uses, verb, inflected, describes)
+
+    def _knows(self, word: str) -> bool:
+        return any(self._count(word, part) >= 0 for part in "nvar")
+
     def _is_verb(self, word: str, before: str, phrase: list[str], after: str) -> bool:
         """Whether `word` is a verb, after a `phrase` that itself came after the word `before`."""
-        if self._count(word, "v") < 0 or self._compound([*phrase[-1:], word]):
+        noun, uses, verb, inflected, _ = self._word(word)
+        if verb < 0 or (phrase and self._compound([phrase[-1], word])):
             return False
-        noun, uses = self._wordnet.lemma(word, "n")
-        inflected = word.endswith(("ing", "ed")) and self._count(word, "v") >= uses
-        inflected &= any(self._count(word[:-n] + e, "v") >= 0 for n in (2, 3, 4) for e in ("", "e"))
-        inflected &= len(word) > 4 or not noun
         if not phrase or self._is_adjective(phrase[-1]):
             if before in _DETERMINERS or phrase:
                 return False
-            infinitive = before == "to" and word == noun and self._count(word, "v") > uses
-            return inflected or infinitive or not noun or after in _DETERMINERS - {"'s"}
+            infinitive = before == "to" and word == noun and verb > uses
+            return inflected or infinitive or not noun or (after in _DETERMINERS and after != "'s")
         if inflected or not noun:
             return True
-        plural = self._wordnet.lemma(phrase[-1], "n")[0] not in (phrase[-1], "")
+        plural = self._word(phrase[-1]).noun not in (phrase[-1], "")
         if plural:
-            return word == noun and self._count(word, "v") > uses
+            return word == noun and verb > uses
         one = before in ("a", "an", "one", "another")
-        return word != noun and (one or after in _DETERMINERS or self._count(word, "v") > 8 * uses)
+        return word != noun and (one or after in _DETERMINERS or verb > 8 * uses)
 
     def _is_adjective(self, word: str) -> bool:
-        return max(self._count(word, "a"), self._count(word, "r")) > 2 * self._count(word, "n") + 1
+        return self._word(word).is_adjective
 
     def _compound(self, parts: list[str]) -> str:
         """The lemma of several words that WordNet has as one noun, open or closed."""
-        if len(parts) > 1 and parts[0] not in _DESCRIPTIVE and all(map(self._is_known, parts)):
-            for joint in ("_", "", "-"):
-                start = joint.join([*parts[:-1], ""])
-                if not self._wordnet.starts_a_noun(start + parts[-1][0]):
-                    continue
-                if (lemma := self._wordnet.lemma(start + parts[-1], "n")[0]).startswith(start):
-                    return " ".join([*parts[:-1], lemma.removeprefix(start)])
+        if len(parts) > 1 and parts[0] not in _DESCRIPTIVE:
+            *first, last = parts
+            for start in ("_".join(first) + "_", "".join(first), "-".join(first) + "-"):
+                if last[0] in self._wordnet.letters_after(start) and all(
+                    map(self._is_known, parts)
+                ):
+                    lemma, _ = self._wordnet.lemma(start + last, "n")
+                    if lemma.startswith(start):
+                        return " ".join([*first, lemma.removeprefix(start)])
         return ""
-
-    def _is_known(self, word: str) -> bool:
-        return any(self._count(word, part) >= 0 for part in "nvar")
 
     def _head(self, phrase: list[str], before: str, after: str) -> str:
         # "A bus full of people", but "holding a remote".
@@ -109,7 +130,7 @@ class NounFinder:
             unattached = before not in _DETERMINERS or after in ("and", "or", ",")
             if describes or (self._is_adjective(last) and unattached):
                 return ""
-            name = self._wordnet.lemma(last, "n")[0]
+            name = self._word(last).noun
         if not name or (after == "of" and name in _PARTITIVE):
             return ""
         return name if self._wordnet.is_thing(name.split()[-1]) else ""

@@ -28,11 +28,13 @@ class WordNet:
         )
         self._nouns = sorted(self._reader.all_lemma_names("n"))
         self.lemma = functools.lru_cache(1 << 19)(self._lemma)
+        self.letters_after = functools.lru_cache(1 << 17)(self._letters_after)
         self.is_thing = functools.cache(self._is_thing)
 
-    def starts_a_noun(self, text: str) -> bool:
-        place = bisect.bisect_left(self._nouns, text)
-        return place < len(self._nouns) and self._nouns[place].startswith(text)
+    def _letters_after(self, start: str) -> set[str]:
+        """Those that come next in the nouns that begin with `start`."""
+        first, end = (bisect.bisect(self._nouns, start + last) for last in ("", "~"))
+        return {noun[len(start)] for noun in self._nouns[first:end]}
 
     def _lemma(self, word: str, part: str) -> tuple[str, int]:
         """The commonest base form as this part of speech, and its count; or ("", -1)."""

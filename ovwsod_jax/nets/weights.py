@@ -29,7 +29,7 @@ def _downloaded(source: str) -> Path | None:
     import huggingface_hub as hub
 
     files = (hub.try_to_load_from_cache(source, name) for name in _FILES)
-    with contextlib.suppress(hub.errors.HFValidationError):
+    with contextlib.suppress(ValueError):  # It is no name on the hub.
         return next((Path(file) for file in files if isinstance(file, str)), None)
     return None
 

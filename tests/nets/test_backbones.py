@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.nets import backbones
+from ovwsod_jax.nets import backbones, weights
 from tests.support import assert_relative, write_tiny_dinov2
 
 
@@ -22,6 +22,7 @@ def test_dinov2_ignores_its_canvas(tmp_path, dtype, tolerance):
 
 
 def test_wrong_weights_are_named(tmp_path):
+    assert weights.is_at_hand(str(tmp_path)) and not weights.is_at_hand(str(tmp_path / "no.pt"))
     with pytest.raises(UserError, match=r"holds no model\.safetensors"):
         backbones.load("vgg16", str(tmp_path))
     with pytest.raises(UserError, match=r"does not hold VGG16 weights.*features\.0\.weight"):
