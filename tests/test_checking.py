@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
+from flax.traverse_util import flatten_dict
 from jax import lax
 
 from ovwsod_jax import cli, settings
@@ -67,7 +68,7 @@ def test_a_sketch_has_the_shapes_of_the_run(name, tiny, tiny_codet):
         return jax.tree.map(lambda x: (x.shape[0], x.ndim, x.dtype), shapes_of(tree))
 
     assert kinds(batches[-1]) == kinds(method.batches()(9))
-    assert jax.tree.structure(params) == jax.tree.structure(method.init(jax.random.key(0)))
+    assert flatten_dict(params).keys() == flatten_dict(method.init(jax.random.key(0))).keys()
 
 
 def test_mistakes(capsys):

@@ -3,7 +3,7 @@
     python main.py --config=configs/dance_voc07.py --workdir=runs/voc07
 
 The paper reports 58.5 mAP with MCG proposals, S2C heatmaps and Caffe weights. Unless given the
-authors' files, this makes its own proposals and heatmaps: see docs/dance.md.
+authors' files, this makes its own proposals and heatmaps: see docs/differences.md.
 """
 
 from ml_collections import ConfigDict
