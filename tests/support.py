@@ -190,5 +190,9 @@ def logged(workdir):
     return [{k: v for k, v in line.items() if k != "images_per_second"} for line in lines]
 
 
+def losses(workdir):
+    return [{k: v for k, v in line.items() if k.startswith("loss")} for line in logged(workdir)]
+
+
 def final_params(workdir):
     return checkpoints.restore_params(workdir, checkpoints.latest_step(workdir))

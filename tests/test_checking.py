@@ -27,7 +27,7 @@ QUICK = ("dance_voc07:slv", "codet_ovlvis_eva02l")
 def nothing_here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
-    monkeypatch.delattr("huggingface_hub.file_download.hf_hub_download")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_overrides_take_the_type_of_their_field():
         ("train.steps", "2.5", "must be a whole number"),
         ("train.steps", "0", "must be at least 1"),
         ("eval.tta", "maybe", "must be true or false"),
-        ("model.backbone", "alexnet", "must be one of vgg16, dinov2"),
+        ("model.backbone", "alexnet", "must be one of vgg16, resnet_ws, dinov2"),
         ("train.short_sides", "224,336", "needs one scale"),
         ("method", "other", "no method named 'other'"),
     ],

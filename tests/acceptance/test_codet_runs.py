@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from data_prep import split_ovcoco
-from tests.support import assert_trees_close, final_params, logged, run_main, scores, train
+from tests.support import assert_trees_close, final_params, logged, losses, run_main, scores, train
 
 pytestmark = pytest.mark.acceptance
 
@@ -65,7 +65,9 @@ def test_codet_ovcoco_learns_at_full_width(coco, tmp_path):
 
 
 def test_four_devices_on_real_photographs(coco, tmp_path):
+    """With SGD, which is linear in the gradient. Adam's first steps magnify rounding."""
     own = coco | {"precision": "float32", "train.steps": 10, "train.log_every": 1, "data.eval": ""}
+    own |= {"optimizer.name": "sgd", "optimizer.rate": 0.02}
     one, four = (train("codet_small", tmp_path / str(n), own, devices=n) for n in (1, 4))
-    assert_trees_close(logged(four), logged(one), 1e-4)
-    assert_trees_close(final_params(four), final_params(one), 1e-4)
+    assert_trees_close(losses(four), losses(one), 1e-4)
+    assert_trees_close(final_params(four), final_params(one), 1e-6)

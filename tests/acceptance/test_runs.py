@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.support import MAIN, assert_trees_close, final_params, logged, scores, train
+from tests.support import MAIN, assert_trees_close, final_params, logged, losses, scores, train
 
 pytestmark = pytest.mark.acceptance
 
@@ -54,8 +54,7 @@ def test_four_devices_on_real_photographs(config, voc_lists, cache, tmp_path):
     if config == "dance_voc07":
         overrides |= {"train.batch_size": 4, "train.short_sides": 160, "proposals.limit": 256}
     one, four = (train(config, tmp_path / str(n), overrides, devices=n) for n in (1, 4))
-    losses = [[{k: v for k, v in x.items() if "loss" in k} for x in logged(w)] for w in (one, four)]
-    assert_trees_close(*losses, 1e-4)
+    assert_trees_close(losses(four), losses(one), 1e-4)
     assert_trees_close(final_params(four), final_params(one), 1e-4)
 
 

@@ -20,6 +20,7 @@ from tests.support import (
     final_params,
     flags,
     logged,
+    losses,
     scores,
     train,
     under,
@@ -101,10 +102,7 @@ def test_train_eval_and_predict(model, overrides, lvis, tmp_path, request):
     assert {masks.to_pixels(row["mask"]).shape for row in rows} == {read_image(photo).shape[:2]}
     if request.node.get_closest_marker("acceptance"):
         one = train(config, tmp_path / "one", overrides(model) | {"data.eval": ""})
-        losses = [
-            [{k: v for k, v in x.items() if "loss" in k} for x in logged(w)] for w in (one, run)
-        ]
-        assert_trees_close(*losses, 1e-4)
+        assert_trees_close(losses(one), losses(run), 1e-4)
         assert_trees_close(final_params(one), final_params(run), 1e-4)
 
 

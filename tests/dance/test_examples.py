@@ -4,7 +4,7 @@ import pytest
 from ovwsod_jax.dance.examples import make_supervision, sample_proposals, scale_proposals
 from ovwsod_jax.data.images import scaled_size
 from ovwsod_jax.data.proposals import Proposals
-from tests.dance.parity import under
+from tests.support import under
 
 
 @pytest.mark.reference

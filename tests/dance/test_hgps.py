@@ -3,7 +3,7 @@ import pytest
 
 from ovwsod_jax.dance.hgps import Hgps
 from ovwsod_jax.data.proposals import Proposals
-from tests.dance.parity import under
+from tests.support import under
 
 
 @pytest.mark.reference

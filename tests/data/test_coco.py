@@ -13,6 +13,12 @@ CAT = {"image_id": "9", "category_id": 7, "bbox": [1, 2, 3.5, 4]}
 
 
 @pytest.fixture
+def tmp_path(tmp_path):
+    """A level down, since the reader also looks beside it, where other tests leave images."""
+    return tmp_path / "data"
+
+
+@pytest.fixture
 def read(tmp_path):
     def read(name="annotations/instances_val2017.json", folder="val2017", **content):
         for i, image in enumerate(("a.jpg", "b.jpg")):
@@ -29,7 +35,7 @@ def test_instances(read):
     dataset = read(categories=CATEGORIES, annotations=[CAT, crowd, CAT | {"category_id": 0}])
     assert [(r.id, r.tags) for r in dataset.records] == [("a", ("cat", "hot dog")), ("b", ())]
     assert (dataset.vocabulary, dataset.classes) == (("hot dog", "cat", "bus"), ("hot dog", "cat"))
-    boxes, names, crowds, areas = dataset.read_objects(dataset.records[0])
+    boxes, names, crowds, areas, _ = dataset.read_objects(dataset.records[0])
     np.testing.assert_array_equal(boxes[:2], [[1, 2, 4.5, 6], [7, 9, 9, 11]])
     assert (names[1], crowds.tolist(), areas.tolist()) == ("bus", [0, 1, 0], [14, 3, 14])
     assert dataset.read_objects(dataset.records[1]).boxes.shape == (0, 4)
