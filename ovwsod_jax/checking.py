@@ -30,7 +30,7 @@ def run(config: ConfigDict, devices: int, platform: str | None) -> None:
         config.precision = "bfloat16"
     mesh = AbstractMesh((devices,), (meshes.AXIS,))
     meshes.check_batch_size(config.train.batch_size, mesh)
-    methods.create(config, ())  # A fault of the config is an error, while one of the data is not.
+    methods.create(config, ())  # Checks the config before the data, which can take minutes to read.
     method = methods.create(config, _classes(config))
     if config.model.weights and not is_at_hand(config.model.weights):
         _log.info(
