@@ -74,10 +74,7 @@ def layout(tensors: Tensors) -> Layout:
 
     def block(theirs: str, ours: str = "backbone/blocks") -> Layout:
         own = {f"{ours}/scale{i}": Rule([f"{theirs}.layer_scale{i}.lambda1"]) for i in (1, 2)}
-        for name, their in _LAYERS.items():
-            kind = layouts.norm if "norm" in name else layouts.layer
-            own |= kind(f"{ours}/{name}", f"{theirs}.{their}")
-        return own
+        return own | layouts.block(ours, theirs, _LAYERS)
 
     positions, depth = "embeddings.position_embeddings", layouts.count(tensors, "encoder.layer.")
     grid = (_TRAINED_GRID, _TRAINED_GRID, -1)

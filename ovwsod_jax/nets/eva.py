@@ -151,11 +151,9 @@ def layout(tensors: Tensors) -> Layout:
         own = {f"{ours}/{n}/bias": Rule([f"{theirs}.attn.{n[0]}_bias"]) for n in ("query", "value")}
         for name in ("query", "key", "value"):
             own |= layouts.layer(f"{ours}/{name}", f"{theirs}.attn.{name[0]}_proj", bias=False)
-        for name, their in dict(out="attn.proj", gate="mlp.w1", fc1="mlp.w2", fc2="mlp.w3").items():
-            own |= layouts.layer(f"{ours}/{name}", f"{theirs}.{their}")
-        for name, their in dict(norm1="norm1", norm2="norm2", norm3="mlp.ffn_ln").items():
-            own |= layouts.norm(f"{ours}/{name}", f"{theirs}.{their}")
-        return own
+        names = dict(out="attn.proj", gate="mlp.w1", fc1="mlp.w2", fc2="mlp.w3")
+        names |= dict(norm1="norm1", norm2="norm2", norm3="mlp.ffn_ln")
+        return own | layouts.block(ours, theirs, names)
 
     rules = layouts.layer("backbone/patch", f"{prefix}patch_embed.proj")
     rules["backbone/positions"] = Rule([f"{prefix}pos_embed"], square)

@@ -1,7 +1,7 @@
 """Layouts: which of a PyTorch file's tensors make each of our parameters, and how."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +54,14 @@ def box_head(ours: str, first: str, second: str) -> Layout:
 
 def norm(ours: str, theirs: str) -> Layout:
     return {f"{ours}/scale": Rule([f"{theirs}.weight"]), f"{ours}/bias": Rule([f"{theirs}.bias"])}
+
+
+def block(ours: str, theirs: str, names: Mapping[str, str]) -> Layout:
+    """Layers and norms, from our name for each to theirs."""
+    rules: Layout = {}
+    for name, their in names.items():
+        rules |= (norm if "norm" in name else layer)(f"{ours}/{name}", f"{theirs}.{their}")
+    return rules
 
 
 def batch_norm(name: str) -> list[str]:

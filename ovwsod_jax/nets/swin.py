@@ -133,13 +133,8 @@ def layout(tensors: Tensors) -> Layout:
 
     def block(ours: str, theirs: str) -> Layout:
         own = {f"{ours}/offsets": Rule([f"{theirs}.attn.relative_position_bias_table"])}
-        for name in ("norm1", "norm2"):
-            own |= layouts.norm(f"{ours}/{name}", f"{theirs}.{name}")
-        for name, their in dict(
-            qkv="attn.qkv", out="attn.proj", fc1="mlp.fc1", fc2="mlp.fc2"
-        ).items():
-            own |= layouts.layer(f"{ours}/{name}", f"{theirs}.{their}")
-        return own
+        names = dict(qkv="attn.qkv", out="attn.proj", fc1="mlp.fc1", fc2="mlp.fc2")
+        return own | layouts.block(ours, theirs, names | dict(norm1="norm1", norm2="norm2"))
 
     for i in range(4):
         blocks = f"{prefix}layers.{i}.blocks."

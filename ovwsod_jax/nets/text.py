@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.nets import transformer
+from ovwsod_jax.nets import layouts, transformer
+from ovwsod_jax.nets.layouts import Rule
 from ovwsod_jax.nets.weights import Params, Tensors
 
 _CAUSAL = {"clip_text_model": True, "owlvit_text_model": True, "siglip_text_model": False}
@@ -105,16 +106,16 @@ def _load(tensors: Tensors, depth: int, causal: bool) -> Params:
     model = "owlvit." if "owlvit.text_projection.weight" in tensors.names else ""
     tower = f"{model}text_model"
 
-    def block(i: int) -> Params:
-        prefix = f"{tower}.encoder.layers.{i}"
-        return {ours: tensors.layer(f"{prefix}.{theirs}") for ours, theirs in _LAYERS.items()}
+    def embedding(name: str) -> Rule:
+        return Rule([f"{tower}.embeddings.{name}_embedding.weight"])
 
-    return {
-        "tokens": {"embedding": tensors[f"{tower}.embeddings.token_embedding.weight"]},
-        "positions": {"embedding": tensors[f"{tower}.embeddings.position_embedding.weight"]},
-        "blocks": transformer.stacked([block(i) for i in range(depth)]),
-        "norm": tensors.layer(f"{tower}.final_layer_norm"),
-        "projection": {"kernel": tensors[f"{model}text_projection.weight"].T}
-        if causal
-        else tensors.layer(f"{tower}.head"),
+    prefixes = (f"{tower}.encoder.layers.{i}" for i in range(depth))
+    projection = f"{model}text_projection" if causal else f"{tower}.head"
+    layout = {
+        "tokens/embedding": embedding("token"),
+        "positions/embedding": embedding("position"),
+        **layouts.stacked([layouts.block("blocks", prefix, _LAYERS) for prefix in prefixes]),
+        **layouts.norm("norm", f"{tower}.final_layer_norm"),
+        **layouts.layer("projection", projection, bias=not causal),
     }
+    return layouts.read(tensors, layout)

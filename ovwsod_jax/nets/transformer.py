@@ -7,11 +7,8 @@ from typing import TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
-
-from ovwsod_jax.nets.weights import Params
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -52,7 +49,7 @@ class Block(nn.Module):
 
 
 def repeated(block: type[Module], depth: int, remat: bool = False) -> type[Module]:
-    """`depth` blocks as one module that is compiled once. Its parameters are `stacked`.
+    """`depth` blocks as one module that is compiled once. Its parameters are stacked.
 
     A block maps (x, what all blocks share, its own row of an array or None) to (x, None). With
     `remat`, the backward pass computes each block again, and only their inputs are kept.
@@ -106,7 +103,3 @@ def resized_positions(
 
     rows, columns = axis(grid[0], room[0]), axis(grid[1], room[1])
     return jnp.einsum("yi,xj,ijd->yxd", rows, columns, positions, precision="highest")
-
-
-def stacked(layers: list[Params]) -> Params:
-    return jax.tree.map(lambda *each: np.stack(each), *layers)

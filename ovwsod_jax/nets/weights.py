@@ -90,9 +90,6 @@ class Tensors:
         pairs = itertools.product(endings, sorted(self.names))
         return next((n.removesuffix(end) for end, n in pairs if f".{n}".endswith(f".{end}")), None)
 
-    def layer(self, name: str) -> Params:
-        return from_torch(self[f"{name}.weight"], self[f"{name}.bias"])
-
 
 def _open(path: Path) -> tuple[set[str], Callable[[str], np.ndarray]]:
     if path.suffix in (".pkl", *_TORCH_SUFFIXES):
@@ -113,13 +110,6 @@ def _open(path: Path) -> tuple[set[str], Callable[[str], np.ndarray]]:
         file = safetensors.safe_open(path, framework="np")
         return set(file.keys()), file.get_tensor
     return set(tensors.keys()), tensors.__getitem__
-
-
-def from_torch(weight: np.ndarray, bias: np.ndarray) -> Params:
-    """A PyTorch convolution, linear layer or layer norm as Linen parameters."""
-    if weight.ndim == 1:
-        return {"scale": weight, "bias": bias}
-    return {"kernel": kernel_from_torch(weight), "bias": bias}
 
 
 def kernel_from_torch(weight: np.ndarray) -> np.ndarray:

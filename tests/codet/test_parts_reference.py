@@ -12,7 +12,6 @@ from ovwsod_jax.codet.method import Codet
 from ovwsod_jax.data.embeddings import unit_rows
 from ovwsod_jax.data.records import Record
 from ovwsod_jax.engine import optimizer
-from ovwsod_jax.nets.weights import from_torch
 from ovwsod_jax.ops import boxes as box_ops
 from ovwsod_jax.ops.matching import match
 from ovwsod_jax.ops.roi_align import pyramid_roi_align, roi_align
@@ -34,7 +33,7 @@ def close(actual, expected):
 
 
 def layers(ref, names):
-    return {k: from_torch(ref[f"{v}.weight"], ref[f"{v}.bias"]) for k, v in names.items()}
+    return {k: {"kernel": ref[f"{v}.weight"].T, "bias": ref[f"{v}.bias"]} for k, v in names.items()}
 
 
 @pytest.mark.parametrize("name", ["discovery_g2", "discovery_g4", "discovery_g4_guided"])
