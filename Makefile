@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint acceptance benchmark requirements
+.PHONY: setup demo test integration lint acceptance benchmark requirements
 
 setup: $(VENV)/.ready
 
@@ -25,6 +25,9 @@ demo: setup
 test: setup
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
+integration: setup
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'integration and not acceptance'
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -40,5 +43,5 @@ benchmark: $(VENV)/.baseline
 # Needs uv. Orbax is held at a release that the ONNX exporter, jax2onnx, accepts.
 requirements:
 	echo 'orbax-checkpoint<0.11.37' | uv pip compile pyproject.toml --constraints - --extra test \
-		--extra lint --universal --python-version 3.11 --fork-strategy fewest --no-annotate \
+		--extra lint --extra cloud --extra onnx --universal --python-version 3.11 --fork-strategy fewest --no-annotate \
 		--custom-compile-command 'make requirements' --quiet --output-file requirements.txt

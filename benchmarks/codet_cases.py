@@ -16,7 +16,7 @@ from ovwsod_jax.codet.examples import Boxed, Captioned, View, make_truth, make_v
 from ovwsod_jax.codet.network import Network
 from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.embeddings import unit_rows
-from ovwsod_jax.engine.mesh import compute_dtype, per_image, replicate, shard
+from ovwsod_jax.engine.mesh import compute_dtype, per_image, place, shard
 
 _OBJECTS, _CLASSES, _BASE, _CONCEPTS = 7, 80, 48, 634
 
@@ -86,7 +86,7 @@ def infer(setting: Setting) -> Case:
     config, network, params = _model()
     view = stack(_views(1, setting.or_else((800, 1067), 1).size))
     detect = per_image(functools.partial(inference.detect, config.eval, network), setting.mesh)
-    inputs = replicate(params, setting.mesh), shard(view, setting.mesh)
+    inputs = place(params, setting.mesh), shard(view, setting.mesh)
     theirs = functools.partial(_theirs(setting).detect, setting.tensor(view.image))
     return Case(lambda: detect(*inputs).scores, theirs)
 

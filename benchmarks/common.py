@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from ovwsod_jax.engine import optimizer
-from ovwsod_jax.engine.mesh import replicate, shard
+from ovwsod_jax.engine.mesh import place, shard
 from ovwsod_jax.engine.step import Loss, State, make_step
 
 
@@ -52,9 +52,9 @@ def our_step(
 ) -> Callable[[], jax.Array]:
     """Each call makes the loop's update on the same batch, and gives the loss."""
     batch, params = shard(batch, setting.mesh), jax.tree.map(np.copy, params)
-    trained, frozen = replicate(optimizer.split(params, config.model.frozen), setting.mesh)
+    trained, frozen = place(optimizer.split(params, config.model.frozen), setting.mesh)
     transform = optimizer.create(config.optimizer, config.train.steps)
-    state = replicate(State(trained, transform.init(trained)), setting.mesh)
+    state = place(State(trained, transform.init(trained)), setting.mesh)
     update = make_step(loss, transform, setting.mesh, seed=0)
 
     def step() -> jax.Array:

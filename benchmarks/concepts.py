@@ -63,7 +63,7 @@ def main() -> None:
         start, config = time.monotonic(), settings.load("codet_ovlvis_r50", {})
         dataset = read_table(table)
         read = time.monotonic() - start
-        tagged = concepts.index(dataset, config.concepts, Path(folder))
+        tagged = concepts.index(dataset, config.concepts, [Path(folder)])
     seconds, peak = time.monotonic() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(f"{len(tagged.categories)} concepts in {len(tagged.records)} of {count} captions")
     print(

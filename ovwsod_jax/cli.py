@@ -2,11 +2,15 @@
 
 import argparse
 import logging
+import re
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from ovwsod_jax import hosts
 from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import as_path
 
 _COMMANDS = {
     "train": "prepare what is missing, train or resume, and evaluate (the default)",
@@ -26,21 +30,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
         log.propagate = False
+        # Orbax logs a traceback for each of its threads before it raises the error itself.
+        logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
     try:
-        rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
+        rest, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
         if rest and rest[0].startswith("-") and rest[0] not in ("-h", "--help"):
             rest.insert(0, "train")
         _run(_parser().parse_args(rest), overrides)
     except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+        return _fail(f"error: {error}", 1)
     except KeyboardInterrupt:
-        print("interrupted; the same command continues from here", file=sys.stderr)
-        return 130
+        return _fail("interrupted; the same command continues from here", 130)
+    except Exception:
+        if hosts.joined():
+            _fail(traceback.format_exc(), 1)
+        raise
     return 0
 
 
-def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr)
+    if hosts.joined():
+        hosts.abandon(status)
+    return status
+
+
+def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     rest, overrides, words = [], {}, iter(argv)
     for word in words:
         if not word.startswith(_OVERRIDE):
@@ -72,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
         if name in ("prepare", "check"):
             add("--workdir", help=argparse.SUPPRESS)  # So that a train command line can be reused.
         else:
-            add("--workdir", required=True, type=Path, help="the folder of one run")
+            add("--workdir", required=True, type=as_path, help="the folder of one run")
         platforms = ("cpu", "gpu", "tpu")
         if name == "import":
             add("--checkpoint", required=True, type=Path, help="a .pth or .pkl file")
@@ -80,8 +95,19 @@ def _parser() -> argparse.ArgumentParser:
         elif name == "check":
             add("--platform", choices=platforms, help="what to lower for (gpu and tpu)")
             add("--devices", type=int, default=1, help="how many devices the run will have (1)")
+            add("--memory", type=float, metavar="GB", help="that of one device (16)", default=16)
         else:
             add("--platform", choices=platforms, help="fail unless this is available")
+        if name in ("train", "prepare", "check"):
+            add("--scale", type=int, default=1, metavar="K", help="take a batch K times as large")
+        if name == "train":
+            add("--profile", type=_steps, default=range(0), metavar="A:B", help="trace these steps")
+        if name in ("train", "prepare", "eval"):
+            add = command.add_argument_group("several hosts").add_argument
+            add("--distributed", action="store_true", help="join the other processes of a cluster")
+            add("--coordinator", metavar="HOST:PORT", help="that of process 0, if JAX cannot tell")
+            add("--processes", type=int, metavar="N", help="with --coordinator, how many there are")
+            add("--process", type=int, metavar="I", help="with --coordinator, this one, from 0")
         if name == "predict":
             add("--out", required=True, type=Path, help="the folder for the results")
             add("--threshold", type=float, default=0.3, help="the lowest score drawn (0.3)")
@@ -90,10 +116,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _steps(text: str) -> range:
+    found = re.fullmatch(r"(\d+):(\d+)", text)
+    if not (found and 1 <= int(found[1]) <= int(found[2])):
+        raise UserError(f"--profile needs a first and a last step, as in 20:25, not {text!r}")
+    return range(int(found[1]), int(found[2]) + 1)
+
+
+def _join(args: argparse.Namespace) -> None:
+    place = args.coordinator, args.processes, args.process
+    if place.count(None) < 3:
+        if None in place or not args.distributed:
+            raise UserError("--distributed, --coordinator, --processes and --process go together")
+        if not (re.fullmatch(r".+:\d+", args.coordinator) and 0 <= args.process < args.processes):
+            raise UserError("--coordinator needs HOST:PORT, and --process counts from 0")
+    if args.distributed:
+        hosts.join(*place)
+
+
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     from ovwsod_jax import settings
 
     config = settings.load(args.config, overrides) if "config" in args else None
+    if config and "scale" in args and args.scale != 1:
+        settings.scale(config, args.scale)
+    if "distributed" in args:
+        _join(args)
 
     from ovwsod_jax import checking, commands, importing
 
@@ -105,11 +153,11 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     elif args.command == "import":
         importing.run(config, args.checkpoint, args.workdir, args.classes)
     elif args.command == "check":
-        checking.run(config, args.devices, args.platform)
+        checking.run(config, args.devices, args.platform, args.memory)
     elif args.command == "prepare":
         commands.prepare(config, args.platform)
     else:
-        commands.train(config, args.workdir, args.platform)
+        commands.train(config, args.workdir, args.platform, args.profile)
 
 
 def _names(text: str | None) -> list[str] | None:

@@ -1,5 +1,6 @@
 """What each command does, from files to files."""
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from ovwsod_jax import hosts
 from ovwsod_jax import workdir as runs
 from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.records import Dataset, Found, Record
@@ -18,7 +20,7 @@ from ovwsod_jax.engine import method as methods
 from ovwsod_jax.engine.method import Method
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.evaluation import scoring, voc
-from ovwsod_jax.files import write_json
+from ovwsod_jax.files import as_path, write_json
 from ovwsod_jax.nets.weights import Params
 from ovwsod_jax.serving import outputs
 
@@ -36,16 +38,21 @@ def prepare(config: ConfigDict, platform: str | None = None) -> None:
     _log.info("the derived data is in %s", config.data.cache)
 
 
-def train(config: ConfigDict, workdir: Path, platform: str | None = None) -> dict[str, float]:
+def train(
+    config: ConfigDict, workdir: Path, platform: str | None = None, profiled: range = range(0)
+) -> dict[str, float]:
     """Prepares what is missing, trains or resumes, and evaluates if `data.eval` is set."""
     mesh = _start(config, platform)
     meshes.check_batch_size(config.train.batch_size, mesh)
     run, splits = _read_splits(config)
     method = methods.create(config, run.classes)
-    runs.claim(workdir, run, has_checkpoint=checkpoints.latest_step(workdir) is not None)
-    _prepare(method, splits)
-    loop.train(method, config, mesh, workdir)
-    return _evaluate(method, run, mesh, workdir, splits) if "eval" in splits else {}
+    with runs.claim(workdir, run, functools.partial(checkpoints.any_in, workdir)):
+        _prepare(method, splits)
+        if not loop.train(method, config, mesh, workdir, profiled):
+            step = checkpoints.latest_step(workdir)
+            _log.info("stopped by SIGTERM after step %s; the same command continues", step)
+            return {}
+        return _evaluate(method, run, mesh, workdir, splits) if "eval" in splits else {}
 
 
 def evaluate(
@@ -55,8 +62,8 @@ def evaluate(
     config = run.config
     if not config.data.eval:
         raise UserError("there is nothing to evaluate on; pass --config.data.eval=<a data set>")
-    _latest_step(workdir)
     mesh = _start(config, platform)
+    _latest_step(workdir)
     splits = {"eval": _read_eval(run)}
     if config.eval.corloc:
         try:
@@ -111,7 +118,7 @@ def _start(config: ConfigDict, platform: str | None) -> Mesh:
     if config.precision == "float32":
         # Accelerators would otherwise round the inputs of float32 products.
         jax.config.update("jax_default_matmul_precision", "highest")
-    return meshes.start(platform, Path(config.data.cache))
+    return meshes.start(platform, as_path(config.data.cache))
 
 
 def _read_splits(config: ConfigDict) -> tuple[runs.Run, dict[str, Dataset]]:
@@ -124,7 +131,7 @@ def _read_splits(config: ConfigDict) -> tuple[runs.Run, dict[str, Dataset]]:
 
 def _read_eval(run: runs.Run) -> Dataset:
     source = run.config.data.eval
-    dataset = read_dataset(source, Path(run.config.data.cache))
+    dataset = read_dataset(source, as_path(run.config.data.cache))
     classes = _eval_classes(run, dataset)
     unknown = ", ".join(sorted(set(dataset.classes) - set(classes)))
     if not dataset.read_objects:
@@ -151,7 +158,7 @@ def _prepare(method: Method, splits: dict[str, Dataset]) -> None:
 
 
 def _latest_step(workdir: Path) -> int:
-    step = checkpoints.latest_step(workdir)
+    step = hosts.first(lambda: checkpoints.latest_step(workdir))
     if step is None:
         raise UserError(f"{workdir} has no checkpoint yet")
     return step
@@ -160,8 +167,13 @@ def _latest_step(workdir: Path) -> int:
 def _detect(
     method: Method, params: Params, mesh: Mesh, records: Sequence[Record], split: str | None
 ) -> list[Found]:
-    found = dict(method.predict(params, mesh, records, split))
-    return [found[i] for i in range(len(records))]
+    """Each process detects in its share of the images, and all get every result."""
+
+    def detect(own: Sequence[Record]) -> list[Found]:
+        found = dict(method.predict(params, meshes.local(mesh), own, split))
+        return [found[i] for i in range(len(own))]
+
+    return hosts.joint(detect, records)
 
 
 def _evaluate(
@@ -172,28 +184,31 @@ def _evaluate(
     classes = _eval_classes(run, dataset)
     if run.base_classes is not None:
         params = method.with_vocabulary(params, classes)
-
-    found = _detect(method, params, mesh, dataset.records, "eval")
-    scores = scoring.precision(dataset, found, classes, settings.metric, settings.rounded)
-    if dataset.source.suffix.lower() == ".txt":
-        year, ids = dataset.source.absolute().parents[2].name, [r.id for r in dataset.records]
-        voc.write_results(workdir, year, dataset.source.stem, ids, found, classes)
-    shown = dataset.records[: settings.pictures]
-    outputs.write_pictures(workdir / "pictures", shown, found, classes, _PICTURE_THRESHOLD)
-
+    found, located = _detect(method, params, mesh, dataset.records, "eval"), None
     if settings.corloc and trained_on and trained_on.read_objects:
-        found = _detect(method, params, mesh, trained_on.tagged, "train")
-        scores |= scoring.corloc(trained_on, found, classes, settings.rounded)
-    scores |= method.inspect(params, mesh, dataset, workdir)
-    if run.base_classes:
-        scores |= scoring.base_and_novel(scores, run.base_classes)
+        located = _detect(method, params, mesh, trained_on.tagged, "train")
 
-    write_json(workdir / "eval.json", scores)
-    for name in _HEADLINES:
-        if name in scores:
-            on = trained_on if name == "CorLoc" and trained_on else dataset
-            print(f"{on.source.stem} {name}: {scores[name]:.1f}")
-    print(
-        f"scores: {workdir / 'eval.json'}" + (f"\npictures: {workdir / 'pictures'}" * bool(shown))
-    )
-    return scores
+    def report() -> dict[str, float]:
+        scores = scoring.precision(dataset, found, classes, settings.metric, settings.rounded)
+        if dataset.voc_year:
+            ids = [record.id for record in dataset.records]
+            voc.write_results(workdir, dataset.voc_year, dataset.split, ids, found, classes)
+        shown = dataset.records[: settings.pictures]
+        outputs.write_pictures(workdir / "pictures", shown, found, classes, _PICTURE_THRESHOLD)
+        if trained_on and located:
+            scores |= scoring.corloc(trained_on, located, classes, settings.rounded)
+        scores |= method.inspect(params, meshes.local(mesh), dataset, workdir)
+        if run.base_classes:
+            scores |= scoring.base_and_novel(scores, run.base_classes)
+
+        write_json(workdir / "eval.json", scores)
+        for name in _HEADLINES:
+            if name in scores:
+                on = trained_on if name == "CorLoc" and trained_on else dataset
+                print(f"{on.split} {name}: {scores[name]:.1f}")
+        print(f"scores: {workdir / 'eval.json'}")
+        if shown:
+            print(f"pictures: {workdir / 'pictures'}")
+        return scores
+
+    return hosts.first(report)

@@ -1,19 +1,113 @@
-"""Writing files whole or not at all, and naming things by their content."""
+"""Local and gs:// paths, writing files whole or not at all, and naming things by content."""
 
 import contextlib
 import hashlib
+import importlib.util
+import io
 import json
+import os
 import re
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple, Protocol, cast
+
+from ovwsod_jax.errors import UserError
+
+BUCKET = "gs://"
+
+
+class File(Protocol):
+    """A path, or something inside a file that can be opened like one."""
+
+    def open(self, mode: Any, /) -> IO[Any]: ...
+
+
+class Bytes(NamedTuple):
+    """A file in memory."""
+
+    name: str
+    data: bytes
+
+    def open(self, _: str) -> IO[bytes]:
+        return io.BytesIO(self.data)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def as_path(text: str) -> Path:
+    """In a bucket it is an `epath.Path`, which has most of the methods of a local one."""
+    if "://" not in text:
+        return Path(text)
+    if not text.startswith(BUCKET):
+        raise UserError(f"{text} is neither a local path nor a {BUCKET} one")
+    if not importlib.util.find_spec("gcsfs"):
+        raise UserError(f'{text} needs the extra "cloud": pip install "ovwsod_jax[cloud]"')
+    import fsspec
+    from etils import epath
+
+    # Other hosts write there too.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return cast(Path, epath.Path(text))
+
+
+def in_bucket(path: Path) -> bool:
+    return str(path).startswith(BUCKET)
+
+
+def absolute(path: Path) -> Path:
+    return path if in_bucket(path) else path.absolute()
+
+
+def fetched(path: Path) -> Path:
+    """The file itself, or for readers that need a local one, a temporary copy."""
+    if not in_bucket(path):
+        return path
+    import fsspec
+
+    return Path(fsspec.open_local(f"simplecache::{path}"))
+
+
+def listed(folder: Path) -> list[Path]:
+    return sorted(folder.iterdir()) if folder.is_dir() else []
+
+
+def is_file(path: Path) -> bool:
+    """False, too, for one that may not be looked at."""
+    return path.is_file() if in_bucket(path) else os.path.isfile(path)
+
+
+def folders_in(folder: Path) -> list[Path]:
+    if not in_bucket(folder):
+        return sorted(folder.glob("*/"))
+    # Asking each object what it is would take a request apiece.
+    return [path for path in listed(folder) if not path.suffix and path.is_dir()]
+
+
+def copy(source: Path, target: Path) -> None:
+    with source.open("rb") as old, target.open("wb") as new:
+        shutil.copyfileobj(old, new)
+
+
+def copy_below(source: Path, target: Path) -> None:
+    """Copies the files anywhere in a local folder."""
+    for file in filter(Path.is_file, source.rglob("*")):
+        with replacing(target / file.relative_to(source).as_posix()) as temporary:
+            copy(file, temporary)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a temporary path, which replaces `path` if the block succeeds."""
+    """Gives a temporary local path, which replaces `path` if the block succeeds."""
+    if in_bucket(path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield (temporary := Path(folder) / "file")
+            copy(temporary, path)  # An object appears only once it is whole.
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -45,6 +139,6 @@ def as_file_name(name: str) -> str:
     return name if safe == name else f"{safe}_{digest(name)}"
 
 
-def file_digest(path: Path) -> str:
+def file_digest(path: File) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+        return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()[:24]

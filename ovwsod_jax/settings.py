@@ -38,6 +38,9 @@ def defaults() -> ConfigDict:
         warmup=0.01,
         warmup_factor=1 / 3,
     )
+    train = dict(
+        steps=25_000, batch_size=8, accumulation=1, fsdp=False, log_every=20, checkpoint_every=1000
+    )
     return ConfigDict(
         dict(
             method="",
@@ -45,7 +48,7 @@ def defaults() -> ConfigDict:
             precision="auto",
             data=dict(train="", eval="", cache=str(cache), threads=0),
             model=dict(frozen=()),
-            train=dict(steps=25_000, batch_size=8, log_every=20, checkpoint_every=1000),
+            train=train,
             optimizer=optimizer,
             eval=dict(metric="voc07", corloc=True, rounded=True, pictures=16),
             check=dict(classes=20),
@@ -81,6 +84,15 @@ def restore(stored: dict[str, Any], overrides: Mapping[str, str]) -> ConfigDict:
     values = {k: tuple(v) if isinstance(v, list) else v for k, v in flatten(stored)}
     config.update_from_flattened_dict(values)
     return _finish(config, overrides)
+
+
+def scale(config: ConfigDict, factor: int) -> None:
+    """Makes the batch `factor` times as large, with as many images seen in all."""
+    require(factor >= 1, "--scale must be at least 1")
+    config.train.batch_size *= factor
+    config.train.steps = max(round(config.train.steps / factor), 1)
+    config.optimizer.rate *= factor if config.optimizer.name == "sgd" else math.sqrt(factor)
+    module_of(config.method, "settings").scale(config, factor)
 
 
 def module_of(method: str, name: str) -> ModuleType:
@@ -144,13 +156,12 @@ def _check(config: ConfigDict) -> None:
     one_of(config, "optimizer.schedule", "step", "cosine")
     one_of(config, "eval.metric", "voc07", "voc12")
     within(config, 1, None, "train.steps train.batch_size train.log_every train.checkpoint_every")
-    within(config, 1, None, "check.classes")
+    within(config, 1, None, "check.classes train.accumulation")
     within(config, 0, None, "data.threads eval.pictures optimizer.rate optimizer.clip_norm")
     within(config, 0, None, "optimizer.clip_value")
     within(config, 0, 1, "optimizer.warmup optimizer.drops optimizer.momentum")
     within(config, 0, 2**31 - 1, "seed")
     require(config.data.cache, "data.cache needs a folder")
-    require("://" not in config.data.cache, "data.cache must be a local folder")
 
 
 def require(condition: Any, message: str) -> None:

@@ -1,16 +1,17 @@
 """A work directory's config.json: what the run is, and whether another may continue it."""
 
+import contextlib
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from ovwsod_jax import settings
+from ovwsod_jax import hosts, lock, settings
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import write_json
+from ovwsod_jax.files import digest, write_json
 
 FORMAT_VERSION = 1
 # In place of the digest of a training set.
@@ -33,6 +34,8 @@ _FREE = (
     "concepts.wordnet_folder",
     "text.classes_file",
     "text.concepts_file",
+    "train.fsdp",
+    "train.accumulation",
     "train.log_every",
     "train.checkpoint_every",
 )
@@ -45,8 +48,25 @@ class Run(NamedTuple):
     base_classes: Sequence[str] | None = None
 
 
-def claim(workdir: Path, run: Run, has_checkpoint: bool) -> None:
-    """Writes config.json, unless the run would then overwrite another's work."""
+@contextlib.contextmanager
+def claim(workdir: Path, run: Run, has_checkpoint: Callable[[], bool]) -> Iterator[None]:
+    """Holds the directory for `run`, unless that would overwrite another's work."""
+    names = hosts.each(lambda: digest([_fixed(run.config), run.train_digest]))
+    if len(set(names)) > 1:
+        raise UserError("the processes differ in their config or in their training sets")
+    with contextlib.ExitStack() as held:
+
+        def enter() -> None:
+            held.enter_context(lock.hold(workdir))
+            _write(workdir, run, has_checkpoint())
+
+        hosts.first(enter)
+        if not all(hosts.each((workdir / "config.json").exists)):
+            raise UserError(f"not every host sees {workdir}; use a bucket or a shared disk")
+        yield
+
+
+def _write(workdir: Path, run: Run, has_checkpoint: bool) -> None:
     if (workdir / "config.json").exists():
         earlier = read(workdir, {})
         if has_checkpoint:
@@ -87,16 +107,20 @@ def read(workdir: Path, overrides: Mapping[str, str]) -> Run:
     return run
 
 
+def _fixed(config: ConfigDict) -> dict[str, Any]:
+    return {k: v for k, v in settings.flatten(config.to_dict()) if not k.startswith(_FREE)}
+
+
 def _check_continues(workdir: Path, stored: Run, run: Run) -> None:
     if stored.train_digest == IMPORTED:
         raise UserError(
             f"{workdir} holds an imported model, which is finished. Use a new --workdir"
         )
-    before = dict(settings.flatten(stored.config.to_dict()))
+    before = _fixed(stored.config)
     changes = [
         f"{name} was {before.get(name)!r}, not {value!r}"
-        for name, value in settings.flatten(run.config.to_dict())
-        if value != before.get(name) and not name.startswith(_FREE)
+        for name, value in _fixed(run.config).items()
+        if value != before.get(name)
     ]
     if run.train_digest != stored.train_digest:
         changes.append("the training images or their labels differ")

@@ -12,7 +12,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def pytest_configure(config):
-    if config.option.markexpr == "not acceptance":
+    if "not acceptance" in config.option.markexpr:
         # Tiny cases spend their time compiling. Subprocesses follow, so that they round alike.
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
         jax.config.update("jax_disable_most_optimizations", True)

@@ -5,10 +5,13 @@ import io
 import json
 import os
 import pickle
+import socket
 import subprocess
 import sys
+import time
 import types
 import zipfile
+from concurrent import futures
 from pathlib import Path
 from unittest import mock
 
@@ -24,6 +27,7 @@ from ovwsod_jax.engine import checkpoints
 from ovwsod_jax.engine.mesh import AXIS
 
 MAIN = Path(__file__).parent.parent / "main.py"
+TIMINGS = ("images_per_second", "input_wait")
 
 
 def assert_relative(actual, expected, tolerance):
@@ -160,12 +164,14 @@ def flags(overrides):
     return [f"--config.{name}={value}" for name, value in overrides.items()]
 
 
-def start_main(*arguments, devices=1):
+def start_main(*arguments, devices=1, **options):
     """main.py in a process of its own, as a user runs it."""
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
     command = [sys.executable, MAIN, *map(str, arguments)]
     pipe = subprocess.PIPE
-    return subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, text=True)
+    return subprocess.Popen(
+        command, env=environment, stdout=pipe, stderr=pipe, text=True, **options
+    )
 
 
 def run_main(*arguments, devices=1):
@@ -173,6 +179,43 @@ def run_main(*arguments, devices=1):
     out, errors = process.communicate()
     assert process.returncode == 0, errors
     return out + errors
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def start_pod(*arguments, processes=2, devices=2, own=lambda process: ()):
+    """main.py in several processes on loopback. `own` gives arguments for one of them."""
+    pod = "--distributed", f"--coordinator=127.0.0.1:{free_port()}", f"--processes={processes}"
+    return [
+        start_main(*arguments, *pod, f"--process={i}", *own(i), devices=devices)
+        for i in range(processes)
+    ]
+
+
+def finish(processes, status=0, seconds=900):
+    """What each printed, once all have ended with `status`, or with None in any way."""
+    with futures.ThreadPoolExecutor() as pool:
+        try:
+            outputs = list(pool.map(lambda p: "".join(p.communicate(timeout=seconds)), processes))
+        finally:
+            for process in processes:
+                process.kill()
+    assert all(status in (None, p.returncode) for p in processes), "\n".join(outputs)
+    return outputs
+
+
+def wait_for(condition, processes):
+    while not condition():
+        assert all(p.poll() is None for p in processes), finish(processes, None, 90)
+        time.sleep(0.005)
+
+
+def command(workdir, overrides, config="dance_quickstart"):
+    return [f"--config={config}", f"--workdir={workdir}", *flags(overrides)]
 
 
 def train(config, workdir, overrides, devices=1):
@@ -187,7 +230,7 @@ def scores(workdir):
 def logged(workdir):
     """The lines of metrics.jsonl, timings aside."""
     lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    return [{k: v for k, v in line.items() if k != "images_per_second"} for line in lines]
+    return [{k: v for k, v in line.items() if k not in TIMINGS} for line in lines]
 
 
 def losses(workdir):

@@ -14,11 +14,7 @@ from ovwsod_jax.cli import main
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.engine.checkpoints import latest_step
 from tests import support
-from tests.support import assert_trees_close, final_params, flags, logged, run_main, scores
-
-
-def command(workdir, overrides, config="dance_quickstart"):
-    return [f"--config={config}", f"--workdir={workdir}", *flags(overrides)]
+from tests.support import assert_trees_close, command, final_params, logged, run_main, scores
 
 
 @pytest.fixture(scope="module")

@@ -1,24 +1,25 @@
 """The concepts of a set of captions, and each image's mentions of them."""
 
 import collections
-import contextlib
 import dataclasses
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from ovwsod_jax.codet.nouns import NounFinder
 from ovwsod_jax.codet.wordnet import WordNet
 from ovwsod_jax.codet.words import NameFinder
+from ovwsod_jax.data.cache import Entry, Roots, Store
 from ovwsod_jax.data.records import Dataset, Record, distinct_names, read_text
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import digest, digest_each, replacing
+from ovwsod_jax.files import as_path
 
+_CHUNK = 1000
 _log = logging.getLogger(__name__)
 
 
@@ -26,12 +27,12 @@ def listed(settings: ConfigDict) -> list[str]:
     """The user's own concepts, if any."""
     if not settings.file:
         return distinct_names(settings.names)
-    if not (names := distinct_names(read_text(Path(settings.file)).splitlines())):
+    if not (names := distinct_names(read_text(as_path(settings.file)).splitlines())):
         raise UserError(f"{settings.file} is empty; it should have one concept on each line")
     return names
 
 
-def index(dataset: Dataset, settings: ConfigDict, cache: Path) -> Dataset:
+def index(dataset: Dataset, settings: ConfigDict, cache: Roots) -> Dataset:
     """The images that mention a concept, tagged with their concepts, which are the `categories`."""
     records = [record for record in dataset.records if record.captions]
     if not records:
@@ -62,22 +63,25 @@ def _find(finder: Callable[[str], Iterable[str]], records: list[Record]) -> list
     return [tuple(sys.intern(name) for text in r.captions for name in finder(text)) for r in each]
 
 
-def _nouns(records: list[Record], wordnet_folder: str, cache: Path) -> list[tuple[str, ...]]:
-    key = digest([wordnet_folder, digest_each(record.captions for record in records)])
-    path = cache / "concepts" / f"{key}.jsonl"
-    with contextlib.suppress(FileNotFoundError, ValueError), path.open() as file:
-        if len(mentions := [tuple(map(sys.intern, json.loads(line))) for line in file]) == len(
-            records
-        ):
-            return mentions
-    mentions = _find(NounFinder(WordNet(wordnet_folder)), records)
+def _nouns(records: list[Record], wordnet_folder: str, cache: Roots) -> list[tuple[str, ...]]:
+    def compute(missing: list[list[Record]]) -> Iterator[Entry]:
+        finder = NounFinder(WordNet(wordnet_folder))
+        for chunk in missing:
+            found = [[name for text in r.captions for name in finder(text)] for r in chunk]
+            yield {"json": np.frombuffer(json.dumps(found).encode(), np.uint8)}
+
+    chunks = [records[start : start + _CHUNK] for start in range(0, len(records), _CHUNK)]
+    settings = {"version": 1, "wordnet": wordnet_folder}
+    store = Store[list[Record]](cache, "concepts", settings, lambda c: [r.captions for r in c])
+    store.unit = "batches of images"
+    store.fill(chunks, compute)
+    lists = (own for chunk in chunks for own in json.loads(store[chunk]["json"].tobytes()))
+    mentions = [tuple(map(sys.intern, own)) for own in lists]
     # "Surf board" and "surfboard" are one concept, under its commonest spelling.
     counts = collections.Counter(name for own in mentions for name in own)
     spelling = {name.replace(" ", ""): name for name, _ in reversed(counts.most_common())}
-    with replacing(path) as temporary, temporary.open("w") as file:
-        for i, own in enumerate(mentions):
-            mentions[i] = tuple(spelling[name.replace(" ", "")] for name in own)
-            print(json.dumps(mentions[i]), file=file)
+    for i, own in enumerate(mentions):
+        mentions[i] = tuple(spelling[name.replace(" ", "")] for name in own)
     return mentions
 
 

@@ -86,7 +86,7 @@ def write_picture(folder: Path, name: str, found: Sequence[Pick]) -> None:
     shown = found[:_SHOWN]
     strip = Image.new("RGB", (_TILE[0] * len(shown), _TILE[1]), "white")
     for i, (record, box, share) in enumerate(shown):
-        small = ImageOps.contain(Image.fromarray(read_image(record.path)), _TILE)
+        small = ImageOps.contain(Image.fromarray(read_image(record.image)), _TILE)
         box = rescale(box, record.size, small.size[::-1])
         pick = Found(box[None], np.array([share]), np.zeros(1, int))
         strip.paste(draw(np.asarray(small), pick, [name], 0), (i * _TILE[0], 0))

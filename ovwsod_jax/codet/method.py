@@ -18,7 +18,7 @@ from ovwsod_jax.codet.settings import box_steps, check, uses_captions
 from ovwsod_jax.codet.source import Source, scale_of
 from ovwsod_jax.codet.training_sets import read
 from ovwsod_jax.codet.vocabulary import Vocabulary, same_width
-from ovwsod_jax.data.cache import Store
+from ovwsod_jax.data.cache import Store, roots
 from ovwsod_jax.data.features import FeatureStore
 from ovwsod_jax.data.records import Dataset, Found, Record
 from ovwsod_jax.engine.mesh import compute_dtype
@@ -55,7 +55,7 @@ class Codet:
         if config.model.cache_features:
             short_side, long_side, _ = scale_of(config, split)
             self._features[split] = FeatureStore(
-                Path(config.data.cache),
+                roots(config.data),
                 backbone=config.model.backbone,
                 weights=config.model.weights,
                 pixels="imagenet",

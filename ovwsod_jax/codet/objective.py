@@ -15,7 +15,7 @@ from ovwsod_jax.codet.examples import Batch, Boxed, Captioned
 from ovwsod_jax.codet.network import Candidates, Network
 from ovwsod_jax.engine.mesh import AXIS
 from ovwsod_jax.engine.method import Term
-from ovwsod_jax.engine.step import block_sums
+from ovwsod_jax.engine.step import block_sums, over_images
 from ovwsod_jax.nets.weights import CONSTANTS, Params
 
 _Losses = tuple[dict[str, Term], dict[str, Float[Array, " B"]]]
@@ -59,7 +59,7 @@ def box_losses(
             passes.append((chosen, *net.describe(scene, chosen.boxes, number)))
         return net.proposal_losses(scene, truth, anchor_key), passes, mask
 
-    proposing, passes, mask = jax.vmap(forward)(batch)
+    proposing, passes, mask = over_images(forward, batch, train.accumulation)
     terms = {name: Term(total, n, train.block_size) for name, (total, n) in proposing.items()}
     if network.pools_counts:
         terms = {name: _pooled(term, share) for name, term in terms.items()}
@@ -124,7 +124,7 @@ def caption_losses(
         return totals, shares.max()
 
     terms = {}
-    for stage, found in enumerate(jax.vmap(look)(batch)):
+    for stage, found in enumerate(over_images(look, batch, config.train.accumulation)):
         # A group may straddle devices.
         everyone = lax.all_gather(found.embeddings, AXIS, tiled=True)
         others = everyone[supports(rows, config.discovery.group_size)]

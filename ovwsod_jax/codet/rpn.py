@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from ovwsod_jax.codet.examples import Truth
+from ovwsod_jax.engine.step import DECIDED
 from ovwsod_jax.ops import boxes as box_ops
 from ovwsod_jax.ops.matching import match
 from ovwsod_jax.ops.nms import nms
@@ -84,9 +86,8 @@ def propose(anchors: Anchors, size: Int[Array, " 2"], candidates: int, limit: in
 def survivors(candidates: Proposals, threshold: float, limit: int) -> Proposals:
     boxes, logits, valid = candidates
     index, kept = nms(boxes, logits, valid, threshold, limit)
-    return Proposals(
-        jnp.where(kept[:, None], boxes[index], 0), jnp.where(kept, logits[index], 0), kept
-    )
+    found = jnp.where(kept[:, None], boxes[index], 0), jnp.where(kept, logits[index], 0), kept
+    return Proposals(*(checkpoint_name(each, DECIDED) for each in found))
 
 
 def label(anchors: Anchors, truth: Truth) -> tuple[Bool[Array, " A"], Bool[Array, " A"]]:

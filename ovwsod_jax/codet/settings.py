@@ -108,6 +108,14 @@ def uses_captions(config: ConfigDict) -> bool:
     return box_steps(config) < config.train.steps
 
 
+def scale(config: ConfigDict, factor: int) -> None:
+    """CoDet's part in `settings.scale`: an image's far negatives keep their weight in all."""
+    train = config.train
+    images = train.batch_size * train.caption_ratio
+    if (far := images - train.caption_block_size) > 0:
+        config.loss.far *= max(images // factor - train.caption_block_size, 0) / far
+
+
 def check(config: ConfigDict) -> None:
     one_of(config, "model.backbone", "resnet50", "dinov2", *_CASCADES)
     one_of(config, "discovery.rule", "mlp", "heuristic", "region_word", "max_size")

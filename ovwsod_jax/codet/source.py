@@ -114,7 +114,7 @@ class Source:
             image = self._features[place.record]["map"]
         else:
             (top, left), (height, width) = place.corner, place.size
-            image = resize(read_image(place.record.path), place.scaled)
+            image = resize(read_image(place.record.image), place.scaled)
             image = image[top : top + height, left : left + width]
         extent = self._extent([each.size for each in (place, *block)]).tolist()
         return make_view(image[:, :: -1 if place.flip else 1], place.size, extent, canvas)

@@ -13,6 +13,7 @@ from ovwsod_jax.codet.examples import make_view
 from ovwsod_jax.codet.settings import is_cascade
 from ovwsod_jax.engine import checkpoints, start
 from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import as_path
 from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.weights import CONSTANTS, Params
 
@@ -21,7 +22,7 @@ def parameters(config: ConfigDict, tables: Params, key: PRNGKeyArray) -> Params:
     """Those of `train.start_workdir` or `model.weights`, random ones for the rest, and `tables`."""
     source = config.train.start_workdir or config.model.weights
     if config.train.start_workdir:
-        given = _of_another_run(config, Path(source))
+        given = _of_another_run(config, as_path(source))
     else:
         given = backbones.load(config.model.backbone, source) if source else {}
     given[CONSTANTS] = given.get(CONSTANTS, {}) | tables

@@ -11,12 +11,13 @@ from ml_collections import ConfigDict
 from ovwsod_jax.codet import concepts
 from ovwsod_jax.codet.examples import usable
 from ovwsod_jax.codet.settings import check, uses_captions
+from ovwsod_jax.data.cache import roots
 from ovwsod_jax.data.masks import Mask
 from ovwsod_jax.data.records import Dataset, Objects, Record
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.engine.method import Training
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import digest, digest_each, file_digest
+from ovwsod_jax.files import as_path, digest, digest_each, file_digest
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ _log = logging.getLogger(__name__)
 def read(config: ConfigDict) -> Training:
     """The classes are those that `data.train` lists, then any other concepts that the user did."""
     check(config)
-    cache = Path(config.data.cache)
+    cache = as_path(config.data.cache)
     if uses_captions(config) and not config.data.captions:
         raise UserError("pass the captions as --config.data.captions=<a table or a COCO file>")
     dataset = read_dataset(config.data.train, cache)
@@ -37,10 +38,10 @@ def read(config: ConfigDict) -> Training:
     more = [name for name in concepts.listed(config.concepts) if name.casefold() not in known]
     classes, splits = (*boxed.categories, *more), {"train": boxed}
     files = (config.text.classes_file, config.text.concepts_file)
-    content = [boxes_digest, classes, [file and file_digest(Path(file)) for file in files]]
+    content = [boxes_digest, classes, [file and file_digest(as_path(file)) for file in files]]
     if uses_captions(config):
         captioned = concepts.index(
-            read_dataset(config.data.captions, cache), config.concepts, cache
+            read_dataset(config.data.captions, cache), config.concepts, roots(config.data)
         )
         content += [
             captioned.classes,

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
 from ml_collections import ConfigDict
 
+from ovwsod_jax.data.cache import roots
 from ovwsod_jax.data.embeddings import EmbeddingStore, read_table
 from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import as_path
 
 Table = Float[np.ndarray, "N D"]
 
@@ -18,7 +19,7 @@ class Vocabulary:
     """The text tower is not touched, or even downloaded, until a name or a caption needs it."""
 
     def __init__(self, config: ConfigDict) -> None:
-        self._settings, self._cache = config.text, Path(config.data.cache)
+        self._settings, self._cache = config.text, roots(config.data)
 
     @functools.cached_property
     def embeddings(self) -> EmbeddingStore:
@@ -38,7 +39,9 @@ class Vocabulary:
     def from_file(self, names: Sequence[str], file: str, listed: Sequence[str]) -> Table:
         """As `table`, with the rows of the `listed` names from a ready file if there is one."""
         return (
-            self.table(names, listed, read_table(Path(file), listed)) if file else self.table(names)
+            self.table(names, listed, read_table(as_path(file), listed))
+            if file
+            else self.table(names)
         )
 
 

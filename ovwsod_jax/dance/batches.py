@@ -57,7 +57,7 @@ class Source:
     def read(self, record: Record, size: Size) -> np.ndarray:
         if self._features:
             return self._features[record]["map"]
-        return resize(read_image(record.path), size)
+        return resize(read_image(record.image), size)
 
     def proposals(self, record: Record, size: Size, flip: bool) -> Proposals:
         original = self._prepared.proposals(record)

@@ -21,7 +21,7 @@ from ovwsod_jax.data.images import Size, resize
 from ovwsod_jax.data.order import alike_in_shape
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.data.records import Found, Record
-from ovwsod_jax.engine.mesh import per_image, replicate, shard
+from ovwsod_jax.engine.mesh import per_image, place, shard
 from ovwsod_jax.nets.weights import Params
 from ovwsod_jax.ops.host_boxes import mirror, rescale
 from ovwsod_jax.ops.nms import Detections, detect
@@ -65,7 +65,7 @@ class Predictor:
     """Runs one image on each device at a time."""
 
     def __init__(self, config: ConfigDict, network: Network, params: Params, mesh: Mesh) -> None:
-        self._config, self._mesh, self.params = config, mesh, replicate(params, mesh)
+        self._config, self._mesh, self.params = config, mesh, place(params, mesh)
         settings = config.eval
         threshold = settings.tta_score_threshold if settings.tta else settings.score_threshold
 

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -27,7 +26,9 @@ from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.engine import start
 from ovwsod_jax.engine.mesh import compute_dtype
 from ovwsod_jax.engine.method import Method, Stage, Term, Training
+from ovwsod_jax.engine.step import over_images
 from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import as_path
 from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.weights import Params, is_at_hand
 
@@ -108,13 +109,13 @@ class Dance:
             pseudo, counters = pseudo_boxes(config.model.teacher, *seen, given, voting)
             return image_losses(*seen, given.tags, pseudo, **config.loss.to_dict()), counters
 
-        (ratios, counters), given = jax.vmap(one)(batch), batch.given
+        (ratios, counters), given = over_images(one, batch, config.train.accumulation), batch.given
         counters["clusters_dropped"] = given.dropped
         if config.model.teacher == "clusters":
             counters["clusters"] = (given.members.any(axis=2) & ~given.stand_in).sum(axis=1)
             counters["tags_without_cluster"] = given.stand_in.sum(axis=1)
         return (
-            {name: Term(*ratio, config.train.block_size) for name, ratio in ratios.items()},
+            {name: Term(r[0], r[1], config.train.block_size) for name, r in ratios.items()},
             {name: count.astype(jnp.float32) for name, count in counters.items()},
         )
 
@@ -130,7 +131,7 @@ class Dance:
             if split:
                 prepared = self._prepared[split]._replace(records=records)
             else:
-                boxes = prepare.searched(self._config, records, Path(scratch))
+                boxes = prepare.searched(self._config, records, [Path(scratch)])
                 prepared = prepare.Prepared(records, boxes)
             found = predictor(prepared)
             yield from tqdm(found, "detecting", len(records), unit=" images", mininterval=1)
@@ -146,7 +147,7 @@ class Dance:
 
 
 def read(config: ConfigDict) -> Training:
-    dataset = read_dataset(config.data.train, Path(config.data.cache))
+    dataset = read_dataset(config.data.train, as_path(config.data.cache))
     if not dataset.tagged:
         raise UserError(f"no image of {config.data.train} has a tag")
     counts = len(dataset.tagged), len(dataset.records) - len(dataset.tagged), len(dataset.classes)

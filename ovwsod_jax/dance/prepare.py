@@ -12,7 +12,7 @@ from PIL import Image
 
 from ovwsod_jax.dance.heatmaps import Learner, Recipe
 from ovwsod_jax.dance.hgps import Hgps
-from ovwsod_jax.data.cache import Entry, Store
+from ovwsod_jax.data.cache import Entry, Roots, Store, roots
 from ovwsod_jax.data.features import FeatureStore
 from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.parallel import prefetch
@@ -21,7 +21,7 @@ from ovwsod_jax.data.proposals import Proposals, selective_search
 from ovwsod_jax.data.records import Dataset, Record
 from ovwsod_jax.engine.mesh import compute_dtype
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import file_digest
+from ovwsod_jax.files import as_path, file_digest
 from ovwsod_jax.pickles import read_columns, row_of
 
 _log = logging.getLogger(__name__)
@@ -65,28 +65,28 @@ def for_evaluation(config: ConfigDict, dataset: Dataset) -> Prepared:
     return Prepared(dataset.records, boxes, features)
 
 
-def searched(config: ConfigDict, records: Sequence[Record], cache: Path) -> Store:
+def searched(config: ConfigDict, records: Sequence[Record], cache: Roots) -> Store:
     import cv2
 
     search = config.proposals.search.to_dict()
 
     def find(record: Record) -> Entry:
-        return selective_search(read_image(record.path), **search)._asdict()
+        return selective_search(read_image(record.image), **search)._asdict()
 
     store = Store[Record](cache, "proposals", {"version": 1, "opencv": cv2.__version__} | search)
     return store.fill(records, functools.partial(prefetch, find))
 
 
 def _proposals(config: ConfigDict, dataset: Dataset, records: Sequence[Record], file: str) -> Store:
-    cache = Path(config.data.cache)
+    cache = roots(config.data)
     if not file:
         return searched(config, records, cache)
 
     def convert(missing: list[Record]) -> Iterator[Entry]:
-        read = open_proposals(Path(file), dataset)
+        read = open_proposals(as_path(file), dataset)
         return prefetch(lambda record: read(record)._asdict(), missing)
 
-    settings = {"version": 1, "source": source_digest(Path(file), dataset)}
+    settings = {"version": 1, "source": source_digest(as_path(file), dataset)}
     return Store[Record](cache, "proposals", settings, lambda r: (r.id, r.digest)).fill(
         records, convert
     )
@@ -96,7 +96,7 @@ def _model_features(config: ConfigDict, records: Sequence[Record]) -> Store | No
     if not config.model.cache_features:
         return None
     return FeatureStore(
-        Path(config.data.cache),
+        roots(config.data),
         backbone=config.model.backbone,
         weights=config.model.weights,
         pixels=config.model.pixels,
@@ -118,7 +118,7 @@ def _clusters(config: ConfigDict, dataset: Dataset, classes: Sequence[str], boxe
     inputs = {"proposals": boxes.digest, "heatmaps": heatmaps_digest, "classes": list(classes)}
     settings = {"version": 1} | inputs | config.hgps.to_dict()
     store = Store[Record](
-        Path(config.data.cache), "clusters", settings, lambda r: (r.id, r.digest, r.tags)
+        roots(config.data), "clusters", settings, lambda r: (r.id, r.digest, r.tags)
     )
     return store.fill(dataset.tagged, cluster)
 
@@ -133,7 +133,7 @@ def _learnt_heatmaps(
         if len(everywhere) == len(classes):
             raise UserError(f"{problem}; add images with other tags, or none, to compare them with")
         _log.warning("%s, so nothing shows where that is; add images without it", problem)
-    cache, recipe = Path(config.data.cache), config.heatmaps.recipe.to_dict()
+    cache, recipe = roots(config.data), config.heatmaps.recipe.to_dict()
     features = FeatureStore(
         cache,
         backbone="dinov2",
@@ -169,7 +169,7 @@ def _given_heatmaps(
     config: ConfigDict, dataset: Dataset, classes: Sequence[str]
 ) -> tuple[str, Callable[[], _Heatmaps]]:
     """As `_learnt_heatmaps`, for the authors' <set>_cams_d2.pkl."""
-    path = Path(config.heatmaps.file)
+    path = as_path(config.heatmaps.file)
 
     def read(rows: dict[str, dict], record: Record) -> list[tuple[int, np.ndarray]]:
         maps = row_of(rows, record.id, path)["cams"]

@@ -95,6 +95,11 @@ def head_variants() -> dict[str, dict[str, Any]]:
     }
 
 
+def scale(config: ConfigDict, factor: int) -> None:
+    """DANCE's part in `settings.scale`."""
+    config.votes.ramp = -(-config.votes.ramp // factor)
+
+
 def check(config: ConfigDict) -> None:
     one_of(config, "model.backbone", "vgg16", "resnet_ws", "dinov2")
     one_of(config, "model.base", "wsbdn", "wsddn")

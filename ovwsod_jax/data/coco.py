@@ -3,7 +3,6 @@
 import collections
 import json
 import math
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ovwsod_jax.data import masks
-from ovwsod_jax.data.parallel import prefetch
-from ovwsod_jax.data.records import Dataset, Federation, Objects, Record, read_text, tidy
+from ovwsod_jax.data.records import (
+    Dataset,
+    Federation,
+    Objects,
+    Record,
+    read_text,
+    records_of,
+    tidy,
+)
 from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import absolute, folders_in, in_bucket, is_file
 
 
 class Entry(NamedTuple):
@@ -51,9 +58,15 @@ def read_coco(path: Path) -> Dataset:
         entries, _ = parse(read_json(path), path, with_masks=True)
         return {folder / entry.file_name: entry.objects.masks for entry in entries}
 
-    records, federation = tuple(prefetch(record, entries)), _federation(content, path)
+    records, federation = records_of(record, entries, objects), _federation(content, path)
     return Dataset(
-        path, records, read_objects, categories, load_masks if has_masks else None, federation
+        path,
+        records,
+        read_objects,
+        categories,
+        load_masks if has_masks else None,
+        federation,
+        "coco",
     )
 
 
@@ -140,14 +153,20 @@ def image_folder(path: Path, file_name: str) -> Path:
     `annotations/instances_val2017.json` means `val2017/`. Failing that they are beside the file or
     above it, or in the one folder at either place that has them.
     """
-    here = path.absolute().parent
+    here = absolute(path).parent
     roots = [here, here / "images", here.parent / "images", here.parent]
-    below = [each for root in roots if root.is_dir() for each in sorted(root.glob("*/"))]
+    below = [each for root in roots for each in folders_in(root)]
     named = [f for f in below if re.search(rf"(?<![^\W_]){re.escape(f.name)}(?![^\W_])", path.stem)]
     for folder in sorted(named, key=lambda f: -len(f.name)) + roots:
-        if os.path.isfile(folder / file_name):
+        if is_file(folder / file_name):
             return folder
-    holding = sorted({folder.resolve() for folder in below if os.path.isfile(folder / file_name)})
+    holding = sorted(
+        {
+            folder if in_bucket(folder) else folder.resolve()
+            for folder in below
+            if is_file(folder / file_name)
+        }
+    )
     if len(holding) > 1:
         raise UserError(f"{path}: both {holding[0]} and {holding[1]} hold {file_name}")
     if not holding:

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from ovwsod_jax.data.cache import Entry, Store
+from ovwsod_jax.data.cache import Entry, Roots, Store
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import file_digest
+from ovwsod_jax.files import fetched, file_digest
 from ovwsod_jax.nets.text import TextEncoder
 from ovwsod_jax.nets.weights import locate
 
@@ -24,10 +24,10 @@ class EmbeddingStore(Store[Texts]):
 
     unit = "entries"
 
-    def __init__(self, root: Path, weights: str) -> None:
+    def __init__(self, roots: Roots, weights: str) -> None:
         self._weights = weights
         settings = {"version": 1, "weights": file_digest(locate(weights))}
-        super().__init__(root, "embeddings", settings, key=list)
+        super().__init__(roots, "embeddings", settings, key=list)
 
     def embed(self, entries: Sequence[Texts]) -> "EmbeddingStore":
         self.fill(entries, self._compute)
@@ -58,7 +58,7 @@ def unit_rows(rows: Float[np.ndarray, "*N D"]) -> Float[np.ndarray, "*N D"]:
 def read_table(path: Path, names: Sequence[str]) -> Float[np.ndarray, "N D"]:
     """A ready .npy table with a row for each name, as unit rows."""
     try:
-        rows = np.load(path, allow_pickle=False).astype(np.float32)
+        rows = np.load(fetched(path), allow_pickle=False).astype(np.float32)
     except (ValueError, EOFError, AttributeError) as error:
         raise UserError(f"{path} is not a .npy file of numbers") from error
     if rows.ndim != 2 or len(rows) != len(names) or not np.isfinite(rows).all():

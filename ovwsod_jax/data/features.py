@@ -1,14 +1,13 @@
 """The maps of a frozen backbone at one scale, computed once and streamed from the cache."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
-from ovwsod_jax.data.cache import Entry, Store
+from ovwsod_jax.data.cache import Entry, Roots, Store
 from ovwsod_jax.data.canvases import pad
 from ovwsod_jax.data.images import read_image, resize, scaled_size
 from ovwsod_jax.data.parallel import prefetch
@@ -23,7 +22,7 @@ class FeatureStore(Store[Record]):
 
     def __init__(
         self,
-        root: Path,
+        roots: Roots,
         *,
         backbone: str,
         weights: str,
@@ -42,7 +41,7 @@ class FeatureStore(Store[Record]):
             "sides": self._sides,
             "dtype": np.dtype(dtype).name,
         }
-        super().__init__(root, "features", settings)
+        super().__init__(roots, "features", settings)
 
     def extract(self, records: Sequence[Record]) -> "FeatureStore":
         self.fill(records, self._compute)
@@ -64,7 +63,7 @@ class FeatureStore(Store[Record]):
             # Two canvases serve all images, and an entry does not depend on its neighbours.
             short, long = (-(-side // module.multiple) * module.multiple for side in self._sides)
             canvas = (min(short, long), long) if size[0] <= size[1] else (long, min(short, long))
-            image = pad(resize(read_image(records[i].path), size), canvas)
+            image = pad(resize(read_image(records[i].image), size), canvas)
             features, grid = jax.device_get(encode(copies[i % len(copies)], image, np.array(size)))
             return {"map": features[: grid[0], : grid[1]]}
 

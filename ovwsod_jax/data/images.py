@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import UInt8
 from PIL import ExifTags, Image, ImageOps
 
 from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import File
 
 Size = tuple[int, int]
 Pixels = UInt8[np.ndarray, "H W 3"]
@@ -17,16 +17,18 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", "
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: File) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        with path.open("rb") as file, Image.open(file) as image:
             yield image
+    except Image.UnidentifiedImageError as error:
+        raise UserError(f"cannot read the image {path}: its format is not known") from error
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"cannot read the image {path}: {cause}") from error
 
 
-def read_size(path: Path) -> Size:
+def read_size(path: File) -> Size:
     """The upright (height, width), from the header alone."""
     with _opened(path) as image:
         # Pillow turns a TIFF upright by itself, and its size already says so.
@@ -34,7 +36,7 @@ def read_size(path: Path) -> Size:
         return image.size if turned in (5, 6, 7, 8) else (image.height, image.width)
 
 
-def read_image(path: Path) -> Pixels:
+def read_image(path: File) -> Pixels:
     """Upright 8-bit RGB, with anything transparent shown against white."""
     with _opened(path) as image:
         ImageOps.exif_transpose(image, in_place=True)

@@ -38,10 +38,19 @@ def parse(segmentation: Any) -> Mask:
     return [polygon for polygon in polygons if len(polygon) > 2]
 
 
+def to_json(mask: Mask) -> Any:
+    """What `parse` reads."""
+    return mask if isinstance(mask, dict) else [part.ravel().tolist() for part in mask]
+
+
+def from_pixels(pixels: Bool[np.ndarray, "H W"]) -> Runs:
+    return _as_text(coco_masks.encode(np.asfortranarray(pixels, np.uint8)))
+
+
 def to_runs(mask: Mask, size: Size) -> Runs:
     if isinstance(mask, dict):
         return mask
-    parts = coco_masks.frPyObjects([polygon.ravel().tolist() for polygon in mask], *size)
+    parts = coco_masks.frPyObjects(to_json(mask), *size)
     return _as_text(coco_masks.merge(parts))
 
 

@@ -4,12 +4,19 @@ import os
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
+from ovwsod_jax import hosts
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_on_hosts(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Every result, though each process works out only its share. All must call this."""
+    return hosts.joint(lambda own: list(prefetch(function, own)), items)
 
 
 def prefetch(
@@ -21,6 +28,8 @@ def prefetch(
     """
     import grain
 
+    if not items:
+        return
     threads = threads or cores()
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
     dataset = grain.MapDataset.source(items).map(function)

@@ -1,5 +1,6 @@
 """Ready-made proposals: MCG and selective-search .mat files, and the DANCE authors' .pkl files."""
 
+import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,7 @@ def _read_mat(path: Path) -> dict[str, Any]:
     import scipy.io
 
     try:
-        content = scipy.io.loadmat(path)
+        content = scipy.io.loadmat(io.BytesIO(path.read_bytes()))
     except Exception as error:  # SciPy has no one type for a damaged or too new file.
         raise UserError(f"{path} is not a MATLAB file of version 7 or older: {error}") from error
     if "boxes" not in content:

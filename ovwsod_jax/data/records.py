@@ -1,20 +1,24 @@
 """What every reader gives: records of images, and the names of the classes."""
 
 import contextlib
+import io
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from ovwsod_jax.data.images import Size, read_size
 from ovwsod_jax.data.masks import Mask, Runs, paste
+from ovwsod_jax.data.parallel import map_on_hosts
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import digest, file_digest
+from ovwsod_jax.files import File, as_path, digest, file_digest
 from ovwsod_jax.ops.host_boxes import rescale
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +28,7 @@ class Record:
     Attributes:
       file: Its path as text, which for millions of images takes a third of the memory.
       mentions: The concepts of its captions, once for each time that they are named.
+      packed: Its bytes, if they lie among others. `file` is then only a name.
     """
 
     id: str
@@ -33,6 +38,7 @@ class Record:
     tags: tuple[str, ...] = ()
     captions: tuple[str, ...] = ()
     mentions: tuple[str, ...] = ()
+    packed: File | None = None
 
     @classmethod
     def of(
@@ -49,7 +55,11 @@ class Record:
 
     @property
     def path(self) -> Path:
-        return Path(self.file)
+        return as_path(self.file)
+
+    @property
+    def image(self) -> File:
+        return self.packed or self.path
 
     @property
     def wide(self) -> bool:
@@ -120,6 +130,8 @@ class Dataset:
     Attributes:
       categories: The classes that the source lists, with or without an image, in its order.
       load_masks: Reads each image's masks, if the source has any. They take much memory.
+      metrics: Whose rules score it: "voc", or "coco", which are LVIS's with a `federation`.
+      voc_year: For the result files of VOC's server, such as "VOC2007".
     """
 
     source: Path
@@ -128,12 +140,20 @@ class Dataset:
     categories: tuple[str, ...] = ()
     load_masks: Callable[[], Mapping[Path, Sequence[Mask]]] | None = None
     federation: Federation | None = None
+    metrics: str = "voc"
+    voc_year: str = ""
+    name: str = ""
 
     def with_masks(self) -> "Dataset":
         """The same, with objects that have their `masks`."""
         assert self.load_masks and self.read_objects
         masks, read = self.load_masks(), self.read_objects
         return replace(self, read_objects=lambda r: read(r)._replace(masks=masks[r.path]))
+
+    @property
+    def split(self) -> str:
+        """Its short name, such as "test"."""
+        return self.name or self.source.stem
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -155,6 +175,14 @@ class Dataset:
         return digest([(record.digest, record.tags) for record in self.records])
 
 
+def records_of(
+    function: Callable[[Item], Record], items: Sequence[Item], paths: Iterable[Path]
+) -> tuple[Record, ...]:
+    """The record of each image. Each process makes a share, and keeps its own paths to all."""
+    made = map_on_hosts(function, items)
+    return tuple(replace(r, file=str(path)) for r, path in zip(made, paths, strict=True))
+
+
 def tidy(text: str) -> str:
     """Text without the differences that nobody sees: spacing, NULs and Unicode's forms."""
     return " ".join(unicodedata.normalize("NFC", text.replace("\0", "")).split())
@@ -171,7 +199,7 @@ def distinct_names(texts: Iterable[str]) -> list[str]:
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(path.open("rb"), "utf-8-sig") as file:
             yield file
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it again as UTF-8") from error

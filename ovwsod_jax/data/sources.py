@@ -3,27 +3,33 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from ovwsod_jax.data import coco, images, scenes, table, voc
+from ovwsod_jax import hosts
+from ovwsod_jax.data import coco, images, packs, scenes, shards, table, tfds, voc
 from ovwsod_jax.data.records import Dataset
 from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import as_path
+
+_READERS = {".txt": voc.read_voc, ".json": coco.read_coco, shards.SUFFIX: packs.read_pack}
+_READERS |= dict.fromkeys(table.SUFFIXES, table.read_table)
 
 
 def read_dataset(source: str, cache: Path) -> Dataset:
-    path = scenes.draw(source, cache) if source.startswith(scenes.SCHEME) else Path(source)
-    path = path.expanduser()
-    if not path.exists():
-        raise UserError(f"the data set {source} does not exist")
-    if path.suffix.lower() == ".txt":
-        dataset = voc.read_voc(path)
-    elif path.suffix.lower() == ".json":
-        dataset = coco.read_coco(path)
-    elif path.suffix.lower() in table.SUFFIXES:
-        dataset = table.read_table(path)
+    """Every process must call this, and each opens its share of the images."""
+    if source.startswith(tfds.SCHEME):
+        return tfds.read_tfds(source)
+    if source.startswith(scenes.SCHEME):
+        hosts.first(lambda: scenes.draw(source, cache))
+        path = scenes.draw(source, cache)  # Drawn again only where the cache is not shared.
     else:
+        path = as_path(source).expanduser()
+    if not all(hosts.each(path.exists)):
+        raise UserError(f"the data set {source} does not exist")
+    if not (read := _READERS.get(path.suffix.lower())):
         raise UserError(
-            f"{source} is not a VOC list (.txt), a COCO file (.json) "
-            "or a table (.csv, .tsv, .jsonl)"
+            f"{source} is not a VOC list (.txt), a COCO file (.json), a table (.csv, .tsv, .jsonl) "
+            f"or a packed set ({shards.SUFFIX})"
         )
+    dataset = read(path)
     if not dataset.records:
         raise UserError(f"{source} lists no images")
     return dataset

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ovwsod_jax.data.images import Size, read_size
+from ovwsod_jax.data.parallel import map_on_hosts
 from ovwsod_jax.data.records import Dataset, Record, open_text, tidy
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import file_digest
+from ovwsod_jax.files import BUCKET, as_path, file_digest
 
 SUFFIXES = (".csv", ".tsv", ".jsonl")
 _HEADER_WITHIN = 20
@@ -28,7 +29,7 @@ def read_table(path: Path) -> Dataset:
     """Image paths are relative to the table. An image may have several rows."""
     records: dict[str, Record] = {}
     spellings: dict[str, str] = {}
-    folder = path.parent
+    folder, unopened = path.parent, []
     with open_text(path) as file:
         rows = _json_rows if path.suffix.lower() == ".jsonl" else _delimited_rows
         for line, name, text, texts, mark in rows(path, file):
@@ -41,10 +42,21 @@ def read_table(path: Path) -> Dataset:
             for tag in tags:
                 # Of several spellings the most lower-case wins, whatever the order of the rows.
                 spellings[tag.casefold()] = max(tag, spellings.get(tag.casefold(), tag))
-            image = folder / name.strip().replace("\\", "/")
-            old = records.get(str(image)) or _record(image, mark, f"{path}, line {line}")
+            image = _image(folder, name.strip().replace("\\", "/"))
+            if not (old := records.get(str(image))):
+                old = _record(image, mark)
+                if not old.digest:
+                    unopened.append((old.file, line))
             both = (*old.tags, *tags), old.captions + captions
             records[old.file] = Record(old.id, old.file, old.size, old.digest, *both)
+
+    def look(item: tuple[str, int]) -> tuple[Size, str]:
+        if not (image := as_path(item[0])).is_file():
+            raise UserError(f"{path}, line {item[1]}: there is no image {image}")
+        return read_size(image), file_digest(image)
+
+    for (key, _), (size, digest) in zip(unopened, map_on_hosts(look, unopened), strict=True):
+        records[key] = dataclasses.replace(records[key], size=size, digest=digest)
     for key, record in records.items():
         if record.tags:
             names = tuple(sorted({spellings[tag.casefold()] for tag in record.tags}))
@@ -57,12 +69,15 @@ def fingerprint(image: Path) -> str:
     return "{}x{}:{}".format(*read_size(image), file_digest(image))
 
 
-def _record(image: Path, mark: str, where: str) -> Record:
+def _image(folder: Path, name: str) -> Path:
+    return as_path(name) if name.startswith(BUCKET) else folder / name
+
+
+def _record(image: Path, mark: str) -> Record:
+    """With no size or digest, unless `mark` is a fingerprint."""
     if known := _FINGERPRINT.fullmatch(mark):
         return Record(image.stem, str(image), _size(known[1]), known[2])
-    if not image.is_file():
-        raise UserError(f"{where}: there is no image {image}")
-    return Record.of(image.stem, image)
+    return Record(image.stem, str(image), (0, 0), "")
 
 
 @functools.cache

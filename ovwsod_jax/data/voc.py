@@ -7,8 +7,9 @@ from xml.etree import ElementTree
 import numpy as np
 
 from ovwsod_jax.data.images import SUFFIXES
-from ovwsod_jax.data.records import Dataset, Objects, Record, read_text
+from ovwsod_jax.data.records import Dataset, Objects, Record, read_text, records_of
 from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import absolute, listed
 
 
 def read_voc(path: Path) -> Dataset:
@@ -16,7 +17,7 @@ def read_voc(path: Path) -> Dataset:
 
     A list with no XML files at all, such as VOC2012's test list, gives images alone.
     """
-    root = path.absolute().parent.parent.parent
+    root = absolute(path).parent.parent.parent
     if not (root / "JPEGImages").is_dir():
         raise UserError(
             f"{path} is read as a VOC list, <root>/ImageSets/Main/<split>.txt, "
@@ -38,15 +39,22 @@ def read_voc(path: Path) -> Dataset:
         return root / "Annotations" / f"{name}.xml"
 
     # VOC2012's test images come with XML for a few people only, which must not pass for truth.
-    missing = [name for name in ids if not annotation(name).is_file()]
-    if missing and (len(missing) == len(ids) or (root.name, path.stem) == ("VOC2012", "test")):
-        return Dataset(path, tuple(Record.of(name, images[name]) for name in ids))
-    if missing:
+    annotated = {file.name.casefold() for file in listed(root / "Annotations")}
+    missing = [name for name in ids if annotation(name).name.casefold() not in annotated]
+    is_bare = bool(missing) and (
+        len(missing) == len(ids) or (root.name, path.stem) == ("VOC2012", "test")
+    )
+    if missing and not is_bare:
         raise UserError(
             f"{len(missing)} images of {path} have no annotation, such as {annotation(missing[0])}"
         )
-    records = [Record.of(name, images[name], _elements(annotation(name))[0]) for name in ids]
-    return Dataset(path, tuple(records), lambda record: read_objects(annotation(record.id)))
+
+    def record(name: str) -> Record:
+        return Record.of(name, images[name], () if is_bare else _elements(annotation(name))[0])
+
+    read = None if is_bare else lambda record: read_objects(annotation(record.id))
+    records = records_of(record, list(ids), (images[name] for name in ids))
+    return Dataset(path, records, read, voc_year=root.name)
 
 
 def read_objects(path: Path) -> Objects:
@@ -72,7 +80,7 @@ def read_objects(path: Path) -> Objects:
 
 def _elements(path: Path) -> tuple[tuple[str, ...], list[ElementTree.Element]]:
     try:
-        elements = ElementTree.parse(path).findall("{*}object")
+        elements = ElementTree.fromstring(path.read_bytes()).findall("{*}object")
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise UserError(f"{path} is not readable XML: {error}") from error
     names = tuple(element.findtext("{*}name", "").strip() for element in elements)

@@ -1,6 +1,7 @@
 """Orbax checkpoints: the trained state per step, and the frozen parameters once."""
 
-import shutil
+import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,45 +11,61 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import PyTree
 
+from ovwsod_jax import hosts
 from ovwsod_jax.engine.optimizer import merge
 from ovwsod_jax.engine.step import State
-from ovwsod_jax.errors import UserError
+from ovwsod_jax.errors import UserError, first_line
+from ovwsod_jax.files import absolute, listed
 from ovwsod_jax.nets.weights import Params
 
 _KEPT = 2
 
 
 def latest_step(workdir: Path) -> int | None:
-    """The last step saved whole. An unfinished save has another name, and is not seen."""
-    folder = workdir / "checkpoints"
-    return max((int(p.name) for p in folder.glob("*") if p.name.isdecimal()), default=None)
+    """The last step saved whole. An unfinished save has another name, or in a bucket no seal."""
+    steps = (path for path in listed(workdir / "checkpoints") if path.name.isdecimal())
+    return max((int(p.name) for p in steps if ocp.step.is_path_finalized(p)), default=None)
+
+
+def any_in(workdir: Path) -> bool:
+    return latest_step(workdir) is not None
 
 
 class Writer:
     """Saves in the background. Leaving the `with` block waits for the last save."""
 
     def __init__(self, workdir: Path) -> None:
-        self._frozen = workdir.absolute() / "frozen"
+        self._workdir = absolute(workdir)
         options = ocp.CheckpointManagerOptions(max_to_keep=_KEPT, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(workdir.absolute() / "checkpoints", options=options)
+        self._manager = ocp.CheckpointManager(self._workdir / "checkpoints", options=options)
 
     def __enter__(self) -> "Writer":
         return self
 
-    def __exit__(self, *_: Any) -> None:
-        self._manager.close()
+    def __exit__(self, failure: type | None, *_: Any) -> None:
+        # Whatever already went wrong is the better message.
+        with contextlib.suppress(UserError) if failure else contextlib.nullcontext():
+            self._saving(self._manager.close)
 
     def save_frozen(self, frozen: Params) -> None:
-        shutil.rmtree(self._frozen, ignore_errors=True)  # Left by a run that saved no step.
+        path = epath.Path(self._workdir / "frozen")
+        hosts.first(lambda: path.rmtree(missing_ok=True))  # Left by a run that saved no step.
         if frozen:
-            with ocp.StandardCheckpointer() as checkpointer:
-                checkpointer.save(self._frozen, frozen)
+            self._saving(ocp.Checkpointer(ocp.StandardCheckpointHandler()).save, path, frozen)
 
     def save(self, step: int, state: State) -> None:
         """An imported model has no optimiser state."""
         parts = state._asdict().items()
         items = {name: ocp.args.StandardSave(tree) for name, tree in parts if tree is not None}
-        self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+        self._saving(self._manager.save, step, args=ocp.args.Composite(**items), force=True)
+
+    def _saving(self, function: Callable, *arguments: Any, **options: Any) -> None:
+        try:
+            function(*arguments, **options)
+        except Exception as error:  # Orbax and TensorStore have no one type for storage errors.
+            raise UserError(
+                f"cannot save in {self._workdir}: {first_line(error)}. Earlier checkpoints are kept"
+            ) from error
 
 
 def restore_params(workdir: Path, step: int) -> Params:
@@ -65,9 +82,8 @@ def restore_optimizer(workdir: Path, step: int, like: PyTree) -> PyTree:
 def _restore(path: Path, like: PyTree = None) -> PyTree:
     try:
         with ocp.PyTreeCheckpointer() as checkpointer:
-            tree = like or checkpointer.handler.metadata(epath.Path(path.absolute())).tree
+            tree = like or checkpointer.handler.metadata(epath.Path(absolute(path))).tree
             as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
-            return checkpointer.restore(path.absolute(), item=like, restore_args=as_numpy)
+            return checkpointer.restore(absolute(path), item=like, restore_args=as_numpy)
     except Exception as error:  # Orbax wraps storage errors in a bare Exception.
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"cannot read the checkpoint {path}: {cause}") from error
+        raise UserError(f"cannot read the checkpoint {path}: {first_line(error)}") from error

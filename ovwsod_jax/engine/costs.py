@@ -1,4 +1,4 @@
-"""Estimates of what a traced step costs each device, read from its jaxpr."""
+"""Estimates of what a traced step costs each device."""
 
 import collections
 import math
@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
+from jax.extend.mlir import ir
 from jaxtyping import PyTree
 
 # XLA fuses all else into its consumers, so only these are taken to write their results.
 _WRITERS = ("dot_general", "conv_", "reduce_", "gather", "scatter", "sort", "top_k", "all_", "psum")
 _LOOPS = ("scan", "while")
+_RING_PASSES = {"stablehlo.all_reduce": 2, "stablehlo.all_gather": 1, "stablehlo.reduce_scatter": 1}
 
 
 class Costs(NamedTuple):
@@ -24,6 +26,28 @@ class Costs(NamedTuple):
 def size(tree: PyTree) -> int:
     """In bytes."""
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def held(tree: PyTree) -> int:
+    """The bytes on one device, of shapes that have a sharding."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def exchanged(lowered: jax.stages.Lowered, devices: int) -> int:
+    """The bytes that one device sends in a program's collectives, if they go round a ring."""
+    total = 0
+
+    def count(operation: Any) -> ir.WalkResult:
+        nonlocal total
+        if passes := _RING_PASSES.get(operation.name):
+            types = [value.type for value in (*operation.operands, *operation.results)]
+            total += passes * max(math.prod(t.shape) * t.element_type.width for t in types) // 8
+        return ir.WalkResult.ADVANCE
+
+    module: Any = lowered.compiler_ir()
+    module.operation.walk(count)
+    return total * (devices - 1) // devices
 
 
 def estimate(jaxpr: core.Jaxpr) -> Costs:

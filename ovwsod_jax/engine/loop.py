@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -12,11 +13,13 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
+from ovwsod_jax import hosts
 from ovwsod_jax.data.parallel import prefetch
-from ovwsod_jax.engine import checkpoints, optimizer
-from ovwsod_jax.engine.mesh import replicate, shard
+from ovwsod_jax.engine import checkpoints, optimizer, preemption
+from ovwsod_jax.engine.mesh import layout, place, shard
 from ovwsod_jax.engine.method import Method
 from ovwsod_jax.engine.metric_log import MetricLog
+from ovwsod_jax.engine.profiler import Profiler
 from ovwsod_jax.engine.step import Metrics, State, make_step
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.nets.weights import Params
@@ -24,23 +27,28 @@ from ovwsod_jax.nets.weights import Params
 _log = logging.getLogger(__name__)
 
 
-def train(method: Method, config: ConfigDict, mesh: Mesh, workdir: Path) -> None:
-    """Trains to `train.steps`, from the latest checkpoint if there is one."""
+def train(
+    method: Method, config: ConfigDict, mesh: Mesh, workdir: Path, profiled: range = range(0)
+) -> bool:
+    """Trains from the latest checkpoint, if there is one. False if SIGTERM stopped it early."""
     settings = config.train
-    saved = checkpoints.latest_step(workdir)
+    saved = hosts.first(lambda: checkpoints.latest_step(workdir))
     done = saved or 0
     if done >= settings.steps:
         _log.info("all %d steps are done", done)
-        return
-    params, frozen = replicate(_starting_point(method, config, workdir, saved), mesh)
-    batches = method.batches()
+        return True
+    params, frozen = _starting_point(method, config, workdir, saved)
+    params, frozen = place(params, mesh, settings.fsdp), place(frozen, mesh)
+    batches, host = method.batches(), (hosts.index(), hosts.count())
 
     def load(step: int) -> PyTree:
-        return shard(batches(step, jax.process_index(), jax.process_count()), mesh)
+        return shard(batches(step, *host), mesh)
 
     with (
+        preemption.watch() as preempted,
         checkpoints.Writer(workdir) as writer,
-        MetricLog(workdir, done, settings.steps) as log,
+        contextlib.nullcontext() if host[0] else MetricLog(workdir, done, settings.steps) as log,
+        Profiler(workdir, profiled) as profiler,
         contextlib.closing(
             prefetch(load, range(done, settings.steps), config.data.threads)
         ) as feed,
@@ -53,30 +61,54 @@ def train(method: Method, config: ConfigDict, mesh: Mesh, workdir: Path) -> None
             if end <= max(done, start):
                 continue
             transform, rate = optimizer.for_stage(config.optimizer, stage)
-            update = make_step(method.loss, transform, mesh, config.seed)
+            update = make_step(method.loss, transform, mesh, config.seed, settings.fsdp)
+            like = jax.eval_shape(transform.init, params)
             if done > start:
-                like = jax.eval_shape(transform.init, params)
-                state = State(params, checkpoints.restore_optimizer(workdir, done, like))
+                restored = checkpoints.restore_optimizer(workdir, done, like)
+                state = State(params, place(restored, mesh, settings.fsdp))
             else:
-                state = State(params, jax.jit(transform.init)(params))
-            state = replicate(state, mesh)
+                init = jax.jit(transform.init, out_shardings=layout(like, mesh, settings.fsdp))
+                state = State(params, init(params))
 
-            window: dict[int, Metrics] = {}
-            since = time.perf_counter()
+            window = _Window()
             for step in range(max(done, start) + 1, end + 1):
-                state, window[step] = update(state, frozen, next(feed), step)
-                saving = step % settings.checkpoint_every == 0 or step == end
+                profiler.before(step, state)
+                state, window.metrics[step] = update(state, frozen, window.next(feed), step)
+                stopping = preempted(step)
+                saving = stopping or step % settings.checkpoint_every == 0 or step == end
                 if not saving and step % settings.log_every:
                     continue
                 # The only wait for the device. Each step is checked before any later one is saved.
-                values = _mean_if_finite(window, saved) | {"rate": float(rate(step - 1 - start))}
-                speed = len(window) * stage.images / (time.perf_counter() - since)
-                log.write(step, values | {"images_per_second": speed})
-                window, since = {}, time.perf_counter()
+                values = _mean_if_finite(window.metrics, saved)
+                values |= {"rate": float(rate(step - 1 - start))} | window.timings(stage.images)
+                window = _Window()
+                if log:
+                    log.write(step, values, saving)
                 if saving:
                     writer.save(step, state)
                     saved = step
+                if stopping:
+                    return False
             params = state.params
+    return True
+
+
+class _Window:
+    """The steps since the last logged one."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[int, Metrics] = {}
+        self._start, self._waited = time.perf_counter(), 0.0
+
+    def next(self, feed: Iterator[PyTree]) -> PyTree:
+        asked, batch = time.perf_counter(), next(feed)
+        self._waited += time.perf_counter() - asked
+        return batch
+
+    def timings(self, images: int) -> dict[str, float]:
+        seconds = time.perf_counter() - self._start
+        speed = len(self.metrics) * images / seconds
+        return {"images_per_second": speed, "input_wait": self._waited / seconds}
 
 
 def _starting_point(

@@ -2,8 +2,10 @@
 
 import collections
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +14,14 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
+from ovwsod_jax import hosts
 from ovwsod_jax.errors import UserError
 
 AXIS = "images"
 SHARDED = PartitionSpec(AXIS)
 REPLICATED = PartitionSpec()
 
+_FEWEST_TO_CUT = 1024
 _log = logging.getLogger(__name__)
 
 
@@ -38,8 +42,15 @@ def start(platform: str | None, cache: Path) -> Mesh:
             if asked
             else f"JAX cannot start: {error}"
         ) from error
+    if hosts.index():
+        logging.getLogger("ovwsod_jax").setLevel(logging.ERROR)
+    if len(set(own := hosts.each(jax.local_device_count))) > 1:
+        raise UserError(f"every process needs the same number of devices, but they have {own}")
     kinds = collections.Counter(f"{d.device_kind} ({d.platform})" for d in devices)
-    _log.info("devices: %s", ", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
+    named = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    _log.info("devices: %s%s", named, f", in {len(own)} processes" * (len(own) > 1))
+    # A process reads consecutive rows of a batch, so its devices must be neighbours.
+    devices = sorted(devices, key=lambda device: device.process_index)
     return Mesh(np.array(devices), (AXIS,))
 
 
@@ -50,12 +61,19 @@ def compute_dtype(precision: str) -> DTypeLike:
     return jnp.dtype(precision)
 
 
+def local(mesh: Mesh) -> Mesh:
+    """This process's devices, for work that it does alone."""
+    return Mesh(np.array(mesh.local_devices), (AXIS,))
+
+
 def check_batch_size(batch_size: int, mesh: Mesh | AbstractMesh) -> None:
     if batch_size % mesh.size:
+        counts = ", ".join(str(n) for n in range(1, batch_size + 1) if batch_size % n == 0)
         larger = -(-batch_size // mesh.size) * mesh.size
         raise UserError(
-            f"{mesh.size} devices cannot share a batch of {batch_size} images; "
-            f"set train.batch_size to a multiple of {mesh.size}, such as {larger}"
+            f"{mesh.size} devices cannot share a batch of {batch_size} images; these numbers can: "
+            f"{counts}. Or pass --scale={mesh.size // math.gcd(batch_size, mesh.size)}, or set "
+            f"train.batch_size to a multiple of {mesh.size}, such as {larger}"
         )
 
 
@@ -70,5 +88,23 @@ def per_image(function: Callable[[PyTree, PyTree], PyTree], mesh: Mesh) -> jax.s
     return jax.jit(jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=SHARDED))
 
 
-def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
-    return jax.device_put(tree, NamedSharding(mesh, REPLICATED))
+def layout(tree: PyTree, mesh: Mesh | AbstractMesh, fsdp: bool = False) -> PyTree:
+    """Each tensor's sharding. FSDP cuts its longest axis that the devices can share, if any."""
+
+    def of(x: Any) -> NamedSharding:
+        shape = np.shape(x)
+        axes = [axis for axis, side in enumerate(shape) if side % mesh.size == 0]
+        if not (fsdp and axes and len(shape) > 1 and math.prod(shape) >= _FEWEST_TO_CUT):
+            return NamedSharding(mesh, REPLICATED)
+        return NamedSharding(mesh, PartitionSpec(*[None] * max(axes, key=shape.__getitem__), AXIS))
+
+    return jax.tree.map(of, tree)
+
+
+def place(tree: PyTree, mesh: Mesh, fsdp: bool = False) -> PyTree:
+    """Puts on the devices what every process holds whole."""
+
+    def put(x: Any, sharding: NamedSharding) -> jax.Array:
+        return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
+
+    return jax.tree.map(put, tree, layout(tree, mesh, fsdp))

@@ -16,7 +16,7 @@ def precision(
     if not dataset.read_objects:
         return {}
     truth = [dataset.read_objects(record) for record in dataset.records]
-    if dataset.source.suffix.lower() == ".json":
+    if dataset.metrics == "coco":
         scores = coco.score(found, truth, classes, dataset.federation)
         return scores | _of_masks(dataset, found, classes)
     return _summary("mAP", metric, voc.score(found, truth, classes, rounded))

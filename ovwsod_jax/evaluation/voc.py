@@ -1,6 +1,7 @@
 """PASCAL VOC's AP and CorLoc, and the result files of its server."""
 
 import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ovwsod_jax.data.records import Found, Objects
-from ovwsod_jax.files import as_file_name
+from ovwsod_jax.files import as_file_name, copy_below
 from ovwsod_jax.ops.host_boxes import iou
 
 THRESHOLDS = np.arange(50, 100, 5) / 100
@@ -110,12 +111,14 @@ def write_results(
     for id, (boxes, scores, labels, _) in zip(ids, found, strict=True):
         for label, text in zip(labels, _result_texts(boxes, scores), strict=True):
             lines[label].append(f"{id} {text}\n")
-    folder = workdir / "results" / year / "Main"
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, own in zip(classes, lines, strict=True):
-        file = f"comp3_det_{split}_{as_file_name(name)}.txt"
-        (folder / file).write_text("".join(own), encoding="utf-8")
-    shutil.make_archive(str(workdir / "results"), "gztar", workdir, "results")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "results", year, "Main")
+        folder.mkdir(parents=True)
+        for name, own in zip(classes, lines, strict=True):
+            file = f"comp3_det_{split}_{as_file_name(name)}.txt"
+            (folder / file).write_text("".join(own), encoding="utf-8")
+        shutil.make_archive(f"{scratch}/results", "gztar", scratch, "results")
+        copy_below(Path(scratch), workdir)
 
 
 def _result_texts(boxes: Float[np.ndarray, "D 4"], scores: Float[np.ndarray, " D"]) -> list[str]:

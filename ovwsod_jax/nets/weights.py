@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ovwsod_jax.errors import UserError
+from ovwsod_jax.errors import UserError, first_line
+from ovwsod_jax.files import as_path, fetched, in_bucket
 from ovwsod_jax.pickles import read_pickle, read_torch
 
 Params = dict[str, Any]
@@ -22,7 +23,9 @@ _TORCH_SUFFIXES = (".pth", ".pt", ".bin")
 
 def is_at_hand(source: str) -> bool:
     """Whether `locate` needs no download."""
-    return bool(source) and (Path(source).expanduser().exists() or _downloaded(source) is not None)
+    return bool(source) and (
+        as_path(source).expanduser().exists() or _downloaded(source) is not None
+    )
 
 
 def _downloaded(source: str) -> Path | None:
@@ -37,9 +40,11 @@ def _downloaded(source: str) -> Path | None:
 @functools.cache
 def locate(source: str) -> Path:
     """A weights file, or that of a local folder or of a Hugging Face model, downloaded once."""
-    local = Path(source).expanduser()
+    local = as_path(source).expanduser()
     if local.is_file():
-        return local
+        return fetched(local)
+    if in_bucket(local):
+        raise UserError(f"there is no file {source}; in a bucket, weights must be one file")
     if local.suffix in (*_TORCH_SUFFIXES, ".pkl", ".safetensors") and not local.is_dir():
         raise UserError(f"the weights file {source} does not exist")
     if local.is_dir():
@@ -58,9 +63,9 @@ def locate(source: str) -> Path:
         except hub.errors.RemoteEntryNotFoundError:
             return Path(hub.hf_hub_download(source, _FILES[1]))
     except Exception as error:  # The hub client raises many unrelated types.
-        cause = str(error).partition("\n")[0]
         raise UserError(
-            f"{source} is not a folder, and could not be downloaded from the hub: {cause}"
+            f"{source} is not a folder, and could not be downloaded from the hub: "
+            + first_line(error)
         ) from error
 
 

@@ -38,10 +38,10 @@ def write_pictures(
     threshold: float,
 ) -> None:
     """Names each after its image's path below their common folder, so none replaces another."""
-    paths = [Path(os.path.abspath(record.path)) for record in records]
+    paths = [Path(os.path.abspath(record.file)) for record in records]
 
     def write(i: int) -> None:
-        picture = draw(read_image(paths[i]), found[i], classes, threshold)
+        picture = draw(read_image(records[i].image), found[i], classes, threshold)
         with replacing(folder / f"{paths[i].relative_to(common)}{PICTURE_SUFFIX}") as temporary:
             picture.save(temporary, "JPEG", quality=90)
 

@@ -26,7 +26,7 @@ def index(tmp_path):
     def index(captions, **overrides):
         config = settings.load("codet_small", {f"concepts.{k}": v for k, v in overrides.items()})
         records = [Record(str(i), None, (1, 1), "", captions=(c,)) for i, c in enumerate(captions)]
-        return concepts.index(Dataset(tmp_path, tuple(records)), config.concepts, tmp_path)
+        return concepts.index(Dataset(tmp_path, tuple(records)), config.concepts, [tmp_path])
 
     return index
 

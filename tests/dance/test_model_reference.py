@@ -18,7 +18,7 @@ from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.proposals import Proposals
 from ovwsod_jax.data.records import Record
 from ovwsod_jax.engine import optimizer
-from ovwsod_jax.engine.mesh import replicate
+from ovwsod_jax.engine.mesh import place
 from ovwsod_jax.engine.step import State, make_step, sharded_loss
 from tests.dance import parity
 from tests.support import assert_relative, drawn_tensors, final_params, imported, mesh_of, under
@@ -90,7 +90,7 @@ def test_three_updates(case, spare, devices):
     loss = sharded_loss(case.method.loss, mesh)
     gradient = jax.jit(jax.grad(lambda p, f: loss(optimizer.merge(p, f), batch, None)[0]))
 
-    state = replicate(State(jax.tree.map(np.copy, start), transform.init(start)), mesh)
+    state = place(State(jax.tree.map(np.copy, start), transform.init(start)), mesh)
     losses, norms = [], []
     for i in range(len(values["losses"])):
         grads = jax.device_get(gradient(state.params, frozen))
@@ -121,7 +121,7 @@ def prepared(case, tmp_path):
     records = [Record.of("0", tmp_path / "0.png")]
     boxes = parity.per_image(case.values, case.values["boxes"])[0]
     entry = Proposals.plain(boxes, np.linspace(1, 0, len(boxes)))._asdict()
-    return Prepared(records, Store(tmp_path, "proposals", {}).fill(records, lambda _: [entry]))
+    return Prepared(records, Store([tmp_path], "proposals", {}).fill(records, lambda _: [entry]))
 
 
 def test_views(case, prepared):

@@ -23,7 +23,7 @@ def test_heatmaps_find_planted_objects_from_tags(tmp_path):
         records.append(Record(str(i), tmp_path, (1, 1), str(i), ("ab"[i % 2],)))
         grids.append({"map": (looks[labels] + rng.normal(0, 0.5, (8, 9, 128))).astype("f2")})
         masks.append(labels < 2)
-    features = Store(tmp_path, "features", {}).fill(records, lambda _: grids)
+    features = Store([tmp_path], "features", {}).fill(records, lambda _: grids)
     recipe = Recipe(**settings.load("dance_small", {}).heatmaps.recipe.to_dict() | {"steps": 150})
     for i, entry in enumerate(Learner(recipe, features, records, ("a", "b")).heatmaps(records)):
         assert entry["classes"].tolist() == [i % 2]

@@ -1,5 +1,8 @@
 """The loop with a toy method: it needs nothing of DANCE."""
 
+import json
+import time
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,11 +28,13 @@ class Toy:
     def batches(self):
         def batch(step, host, hosts):
             fault = self.fault if step + 1 == self.at else None
+            if fault == "slow":
+                time.sleep(1)
             if fault == "crash":
                 raise UserError("no more input")
             rng = np.random.default_rng(step)
             x, count = rng.normal(size=(12, 3)), rng.integers(2, size=12)
-            return x, count, np.full(12, {"loss": -1.0, "gradient": 0.0, None: 1.0}[fault])
+            return x, count, np.full(12, {"loss": -1.0, "gradient": 0.0}.get(fault, 1.0))
 
         return batch
 
@@ -44,11 +49,11 @@ class Toy:
         return terms, {"counted": count}
 
 
-def train(workdir, method, devices=1):
+def train(workdir, method, devices=1, profiled=range(0)):
     config = settings.defaults()
     config.model.frozen = ("fixed",)
     config.train.update(steps=10, batch_size=12, log_every=3, checkpoint_every=4)
-    loop.train(method, config, mesh_of(devices), workdir)
+    loop.train(method, config, mesh_of(devices), workdir, profiled)
     return workdir
 
 
@@ -61,6 +66,14 @@ def test_blocks_that_straddle_devices_give_the_same_update(tmp_path):
     assert final_params(one)["line"]["bias"] != 0.5
     assert "fixed" not in (one / "checkpoints/10/params/_METADATA").read_text()
     assert list(one.glob("events.out.tfevents.*"))
+
+
+def test_the_profile_and_the_wait_for_input(tmp_path):
+    train(tmp_path, Toy("slow", 10), profiled=range(2, 4))
+    assert len(list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))) == 1
+    lines = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    waits = [line["input_wait"] for line in lines]
+    assert waits[0] < 0.5 < waits[-1] <= 1
 
 
 @pytest.mark.parametrize(("devices", "tolerance"), [(1, 0), (3, 1e-4)])

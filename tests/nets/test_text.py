@@ -21,8 +21,8 @@ def test_an_embedding_does_not_depend_on_its_neighbours(tiny_clip, tmp_path):
     alone, together = encoder(["a cat"]), encoder(["a cat", "a much longer text than that one"])
     np.testing.assert_allclose(together[0], alone[0], atol=1e-5)
     assert np.abs(together[1] - alone[0]).max() > 0.01
-    EmbeddingStore(tmp_path, str(tiny_clip)).table(["a cat"])
-    again = EmbeddingStore(tmp_path, str(tiny_clip))
+    EmbeddingStore([tmp_path], str(tiny_clip)).table(["a cat"])
+    again = EmbeddingStore([tmp_path], str(tiny_clip))
     again._compute = None
     np.testing.assert_allclose(again.table(["a cat"]), alone / np.linalg.norm(alone), atol=1e-3)
 
