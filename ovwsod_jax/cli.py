@@ -17,9 +17,12 @@ _COMMANDS = {
     "prepare": "make only the derived data: features, proposals, clusters, concepts, embeddings",
     "eval": "evaluate the latest checkpoint",
     "predict": "find objects in new images",
+    "export": "write the detector as one ONNX file, checked against JAX",
+    "bundle": "write the weights and the config alone, to share",
     "import": "convert one of the authors' checkpoints into a work directory",
     "check": "before a launch: lower the training step, and print its shapes, FLOPs and memory",
 }
+_USING = ("predict", "export", "bundle")
 _OVERRIDE = "--config."
 _EPILOG = "Set any field of the config with --config.a.b=value."
 
@@ -36,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         rest, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
         if rest and rest[0].startswith("-") and rest[0] not in ("-h", "--help"):
             rest.insert(0, "train")
-        _run(_parser().parse_args(rest), overrides)
+        args = _parser().parse_args(rest)
+        (_use if args.command in _USING else _run)(args, overrides)
     except (UserError, OSError) as error:
         return _fail(f"error: {error}", 1)
     except KeyboardInterrupt:
@@ -78,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, text in _COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text, epilog=_EPILOG)
         add = command.add_argument
-        if name not in ("eval", "predict"):
+        if name not in ("eval", *_USING):
             add(
                 "--config",
                 required=True,
@@ -86,6 +90,9 @@ def _parser() -> argparse.ArgumentParser:
             )
         if name in ("prepare", "check"):
             add("--workdir", help=argparse.SUPPRESS)  # So that a train command line can be reused.
+        elif name in _USING:
+            kinds = "a work directory, a bundle" + (", or an .onnx file" * (name == "predict"))
+            add("--workdir", "--model", required=True, help=kinds)
         else:
             add("--workdir", required=True, type=as_path, help="the folder of one run")
         platforms = ("cpu", "gpu", "tpu")
@@ -96,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
             add("--platform", choices=platforms, help="what to lower for (gpu and tpu)")
             add("--devices", type=int, default=1, help="how many devices the run will have (1)")
             add("--memory", type=float, metavar="GB", help="that of one device (16)", default=16)
-        else:
+        elif name not in ("export", "bundle"):
             add("--platform", choices=platforms, help="fail unless this is available")
         if name in ("train", "prepare", "check"):
             add("--scale", type=int, default=1, metavar="K", help="take a batch K times as large")
@@ -111,8 +118,16 @@ def _parser() -> argparse.ArgumentParser:
         if name == "predict":
             add("--out", required=True, type=Path, help="the folder for the results")
             add("--threshold", type=float, default=0.3, help="the lowest score drawn (0.3)")
-            add("--vocabulary", help='for CoDet, the names to detect, as in "cat, teddy bear"')
             add("images", nargs="+", type=Path, metavar="IMAGE_OR_DIR")
+        elif name == "export":
+            add("--out", required=True, type=as_path, help="the .onnx file")
+            add("--precision", choices=("float32", "float16", "int8"), default="float32")
+            add("--open-vocabulary", action="store_true", help="take text vectors as an input")
+            add("images", nargs="*", type=Path, metavar="IMAGE", help="more images to check on")
+        elif name == "bundle":
+            add("--out", required=True, type=as_path, help="a new folder")
+        if name in ("predict", "export"):
+            add("--vocabulary", help='for CoDet, the names to detect, as in "cat, teddy bear"')
     return parser
 
 
@@ -145,11 +160,8 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
 
     from ovwsod_jax import checking, commands, importing
 
-    if args.command == "eval":
+    if config is None:
         commands.evaluate(args.workdir, overrides, args.platform)
-    elif config is None:
-        options = args.out, args.threshold, args.platform, _names(args.vocabulary)
-        commands.predict(args.workdir, overrides, args.images, *options)
     elif args.command == "import":
         importing.run(config, args.checkpoint, args.workdir, args.classes)
     elif args.command == "check":
@@ -160,11 +172,25 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
         commands.train(config, args.workdir, args.platform, args.profile)
 
 
-def _names(text: str | None) -> list[str] | None:
-    from ovwsod_jax.data.records import distinct_names
+def _use(args: argparse.Namespace, overrides: dict[str, str]) -> None:
+    """The commands that take a trained model."""
+    from ovwsod_jax.detector import Detector, names_in
 
-    if text is None:
-        return None
-    if not (names := distinct_names(text.split(","))):
-        raise UserError('--vocabulary needs names between commas, as in "cat, teddy bear"')
-    return names
+    names = None if getattr(args, "vocabulary", None) is None else names_in(args.vocabulary)
+    if args.command == "predict":
+        from ovwsod_jax import predicting
+
+        detector = Detector.load(args.workdir, overrides, args.platform)
+        predicting.run(detector, args.images, args.out, args.threshold, names)
+        return
+
+    from ovwsod_jax import trained
+
+    model = trained.load(args.workdir, overrides)
+    if args.command == "bundle":
+        trained.write_bundle(model, args.out)
+        print(f"{args.out} holds the detector, with {len(model.run.classes)} classes")
+    else:
+        from ovwsod_jax.exporting import command
+
+        command.run(model, args.out, args.precision, names, args.open_vocabulary, args.images)

@@ -1,19 +1,17 @@
-"""What each command does, from files to files."""
+"""The commands `prepare`, `train` and `eval`, from files to files."""
 
 import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import jax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from ovwsod_jax import hosts
 from ovwsod_jax import workdir as runs
-from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.records import Dataset, Found, Record
-from ovwsod_jax.data.sources import find_images, read_dataset
+from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.engine import checkpoints, loop
 from ovwsod_jax.engine import mesh as meshes
 from ovwsod_jax.engine import method as methods
@@ -23,16 +21,16 @@ from ovwsod_jax.evaluation import scoring, voc
 from ovwsod_jax.files import as_path, write_json
 from ovwsod_jax.nets.weights import Params
 from ovwsod_jax.serving import outputs
+from ovwsod_jax.serving.drawing import THRESHOLD
 
 _log = logging.getLogger(__name__)
 
-_PICTURE_THRESHOLD = 0.3
 _HEADLINES: tuple[str, ...] = ("mAP", "AP", "AP50", "AP50_base", "AP50_novel", "APr", "CorLoc")
 _HEADLINES += ("mask_AP", "mask_AP50", "mask_APr")
 
 
 def prepare(config: ConfigDict, platform: str | None = None) -> None:
-    _start(config, platform)
+    meshes.start(config, platform)
     run, splits = _read_splits(config)
     _prepare(methods.create(config, run.classes), splits)
     _log.info("the derived data is in %s", config.data.cache)
@@ -42,7 +40,7 @@ def train(
     config: ConfigDict, workdir: Path, platform: str | None = None, profiled: range = range(0)
 ) -> dict[str, float]:
     """Prepares what is missing, trains or resumes, and evaluates if `data.eval` is set."""
-    mesh = _start(config, platform)
+    mesh = meshes.start(config, platform)
     meshes.check_batch_size(config.train.batch_size, mesh)
     run, splits = _read_splits(config)
     method = methods.create(config, run.classes)
@@ -62,8 +60,8 @@ def evaluate(
     config = run.config
     if not config.data.eval:
         raise UserError("there is nothing to evaluate on; pass --config.data.eval=<a data set>")
-    mesh = _start(config, platform)
-    _latest_step(workdir)
+    mesh = meshes.start(config, platform)
+    checkpoints.needed_step(workdir)
     splits = {"eval": _read_eval(run)}
     if config.eval.corloc:
         try:
@@ -77,48 +75,6 @@ def evaluate(
     method = methods.create(config, run.classes)
     _prepare(method, splits)
     return _evaluate(method, run, mesh, workdir, splits)
-
-
-def predict(
-    workdir: Path,
-    overrides: Mapping[str, str],
-    inputs: Sequence[Path],
-    out: Path,
-    threshold: float = _PICTURE_THRESHOLD,
-    platform: str | None = None,
-    vocabulary: Sequence[str] | None = None,
-) -> None:
-    """Writes detections.json and pictures. Unreadable images are reported after the rest."""
-    run = runs.read(workdir, overrides)
-    step = _latest_step(workdir)
-    records, unread = [], 0
-    for path in find_images(inputs, outputs.PICTURE_SUFFIX):
-        try:
-            read_image(path)
-            records.append(Record.of(path.stem, path))
-        except UserError as error:
-            _log.warning("%s", error)
-            unread += 1
-    if records:
-        mesh = _start(run.config, platform)
-        method = methods.create(run.config, run.classes)
-        params, classes = checkpoints.restore_params(workdir, step), vocabulary or run.classes
-        if vocabulary:
-            params = method.with_vocabulary(params, vocabulary)
-        out.mkdir(parents=True, exist_ok=True)
-        found = _detect(method, params, mesh, records, None)
-        outputs.write_detections(out / "detections.json", records, found, classes)
-        outputs.write_pictures(out, records, found, classes, threshold)
-        print(f"detections.json and {len(records)} pictures are in {out}")
-    if unread:
-        raise UserError(f"{unread} of {unread + len(records)} images could not be read")
-
-
-def _start(config: ConfigDict, platform: str | None) -> Mesh:
-    if config.precision == "float32":
-        # Accelerators would otherwise round the inputs of float32 products.
-        jax.config.update("jax_default_matmul_precision", "highest")
-    return meshes.start(platform, as_path(config.data.cache))
 
 
 def _read_splits(config: ConfigDict) -> tuple[runs.Run, dict[str, Dataset]]:
@@ -157,13 +113,6 @@ def _prepare(method: Method, splits: dict[str, Dataset]) -> None:
         method.prepare(dataset, split)
 
 
-def _latest_step(workdir: Path) -> int:
-    step = hosts.first(lambda: checkpoints.latest_step(workdir))
-    if step is None:
-        raise UserError(f"{workdir} has no checkpoint yet")
-    return step
-
-
 def _detect(
     method: Method, params: Params, mesh: Mesh, records: Sequence[Record], split: str | None
 ) -> list[Found]:
@@ -180,10 +129,10 @@ def _evaluate(
     method: Method, run: runs.Run, mesh: Mesh, workdir: Path, splits: dict[str, Dataset]
 ) -> dict[str, float]:
     settings, dataset, trained_on = run.config.eval, splits["eval"], splits.get("train")
-    params = checkpoints.restore_params(workdir, _latest_step(workdir))
+    params = checkpoints.restore_params(workdir, checkpoints.needed_step(workdir))
     classes = _eval_classes(run, dataset)
     if run.base_classes is not None:
-        params = method.with_vocabulary(params, classes)
+        params = method.with_classes(params, method.embed(params, classes))
     found, located = _detect(method, params, mesh, dataset.records, "eval"), None
     if settings.corloc and trained_on and trained_on.read_objects:
         located = _detect(method, params, mesh, trained_on.tagged, "train")
@@ -194,7 +143,7 @@ def _evaluate(
             ids = [record.id for record in dataset.records]
             voc.write_results(workdir, dataset.voc_year, dataset.split, ids, found, classes)
         shown = dataset.records[: settings.pictures]
-        outputs.write_pictures(workdir / "pictures", shown, found, classes, _PICTURE_THRESHOLD)
+        outputs.write_pictures(workdir / "pictures", shown, found, classes, THRESHOLD)
         if trained_on and located:
             scores |= scoring.corloc(trained_on, located, classes, settings.rounded)
         scores |= method.inspect(params, meshes.local(mesh), dataset, workdir)

@@ -39,7 +39,13 @@ def defaults() -> ConfigDict:
         warmup_factor=1 / 3,
     )
     train = dict(
-        steps=25_000, batch_size=8, accumulation=1, fsdp=False, log_every=20, checkpoint_every=1000
+        start_workdir="",
+        steps=25_000,
+        batch_size=8,
+        accumulation=1,
+        fsdp=False,
+        log_every=20,
+        checkpoint_every=1000,
     )
     return ConfigDict(
         dict(

@@ -79,8 +79,12 @@ def _write(workdir: Path, run: Run, has_checkpoint: bool) -> None:
             )
     elif taken := [name for name in _OUTPUTS if (workdir / name).exists()]:
         raise UserError(f"{workdir} is not a work directory, and its {taken[0]} is in the way")
+    store(workdir, run)
+
+
+def store(folder: Path, run: Run) -> None:
     stored = run._asdict() | {"config": run.config.to_dict()}
-    write_json(workdir / "config.json", {"format_version": FORMAT_VERSION} | stored)
+    write_json(folder / "config.json", {"format_version": FORMAT_VERSION} | stored)
 
 
 def start_flags(config: ConfigDict) -> str:

@@ -14,10 +14,10 @@ from ovwsod_jax.codet.groups import Groups, repeated
 from ovwsod_jax.codet.model import stage_count
 from ovwsod_jax.codet.settings import box_steps
 from ovwsod_jax.codet.source import Place, Source
-from ovwsod_jax.data import masks
 from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.embeddings import EmbeddingStore, unit_rows
 from ovwsod_jax.data.order import Order
+from ovwsod_jax.data.outlines import outline
 from ovwsod_jax.data.records import Dataset, Record
 
 # One for each orientation. A step is compiled for each pair of canvases that it meets.
@@ -113,7 +113,7 @@ class BoxedBatches:
         )
         objects = examples.usable(objects._replace(boxes=place.boxes(objects.boxes)), place.size)
         if objects.masks is not None:
-            outlines = masks.outlines(objects.masks, place.points, train.vertex_slots)
+            outlines = outline(objects.masks, place.points, train.vertex_slots)
         labels = [self._labels[name] for name in objects.names]
         return examples.make_truth(objects.boxes, labels, train.object_slots, outlines)
 

@@ -14,6 +14,7 @@ from ovwsod_jax.codet.examples import Truth
 from ovwsod_jax.codet.rpn import Proposals, survivors
 from ovwsod_jax.nets.pyramids import Maps, conv3x3, level_size
 from ovwsod_jax.ops.boxes import area, overlap
+from ovwsod_jax.ops.nms import best
 from ovwsod_jax.ops.padding import inside, zero_outside
 
 # Each level learns the objects whose half diagonal is in its range.
@@ -85,7 +86,8 @@ def cells(
     distances: Float[Array, "h w 4"],
 ) -> Cells:
     return Cells(
-        (jnp.indices(logits.shape)[::-1].reshape(2, -1).T + 0.5) * 2**level,
+        (jnp.dstack(jnp.meshgrid(*map(jnp.arange, logits.shape[::-1]))).reshape(-1, 2) + 0.5)
+        * 2**level,
         jnp.full((logits.size, 1), 2.0**level),
         jnp.tile(jnp.array(RANGES[level], float), (logits.size, 1)),
         inside(logits.shape, level_size(extent, level)).ravel(),
@@ -103,10 +105,12 @@ def propose(levels: list[Cells], candidates: int, limit: int) -> Proposals:
     parts = []
     for level in lax.stop_gradient(levels):
         hot = level.valid & (nn.sigmoid(level.logits) > _FAINT)
-        logits, best = lax.top_k(jnp.where(hot, level.logits, -jnp.inf), min(candidates, len(hot)))
-        reach = level.distances[best] * level.strides[best]
-        first, last = level.centres[best] - reach[:, :2], level.centres[best] + reach[:, 2:]
-        parts.append((jnp.hstack([first, jnp.maximum(last, first + 0.01)]), logits, hot[best]))
+        logits, top = best(jnp.where(hot, level.logits, -jnp.inf), candidates)
+        reach = level.distances[top] * level.strides[top]
+        first, last = level.centres[top] - reach[:, :2], level.centres[top] + reach[:, 2:]
+        parts.append(
+            (jnp.hstack([first, jnp.maximum(last, first + 0.01)]), logits, logits > -jnp.inf)
+        )
     boxes, logits, valid = map(jnp.concatenate, zip(*parts, strict=True))
     return survivors(Proposals(boxes, logits, valid), _NMS, limit)
 

@@ -18,6 +18,7 @@ from ovwsod_jax.codet.rpn import Proposals
 from ovwsod_jax.codet.source import Source
 from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.records import Found, Objects, Record
+from ovwsod_jax.engine.mesh import per_image
 from ovwsod_jax.files import as_file_name, replacing
 from ovwsod_jax.nets.weights import CONSTANTS, Params
 from ovwsod_jax.ops.host_boxes import iou, rescale
@@ -53,7 +54,7 @@ def picks(
         proposals, embeddings, _ = network.bound(params).candidates(view, *sizes)[-1]
         return embeddings, proposals
 
-    seen, records = dict(each_image(look, params, mesh, source)), source.records
+    seen, records = dict(each_image(per_image(look, mesh), params, mesh, source)), source.records
     own = {name: part for name, part in params.items() if name.startswith("discovery")}
     own = jax.device_put(own | {CONSTANTS: {}})
     discover = jax.jit(lambda params, *inputs: network.bound(params).discoverer(-1)(*inputs))

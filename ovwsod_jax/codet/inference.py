@@ -16,7 +16,7 @@ from ovwsod_jax.codet.source import Source
 from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.order import alike_in_shape
 from ovwsod_jax.data.parallel import prefetch
-from ovwsod_jax.engine.mesh import per_image, place, shard
+from ovwsod_jax.engine.mesh import place, shard
 from ovwsod_jax.nets.weights import CONSTANTS, Params
 from ovwsod_jax.ops import nms
 
@@ -51,11 +51,10 @@ def detect(settings: ConfigDict, network: Network, params: Params, view: View) -
 
 
 def each_image(
-    function: Callable[[Params, View], PyTree], params: Params, mesh: Mesh, source: Source
+    compiled: Callable[[Params, View], PyTree], params: Params, mesh: Mesh, source: Source
 ) -> Iterator[tuple[int, PyTree]]:
-    """`function` of each of the source's images, by index, one on each device at a time."""
-    compiled, params = per_image(function, mesh), place(params, mesh)
-    records = source.records
+    """A `per_image` function of each image, by index, one on each device at a time."""
+    params, records = place(params, mesh), source.records
     canvases = source.canvases(min(len(records) // _IMAGES_PER_CANVAS, _MOST_CANVASES))
     groups = alike_in_shape(records, mesh.size)
 

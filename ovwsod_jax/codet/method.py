@@ -1,7 +1,7 @@
 """CoDet as the object that the loop takes."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +12,20 @@ from tqdm import tqdm
 
 from ovwsod_jax.codet import cover, inference, model, objective, sketch, start
 from ovwsod_jax.codet.batches import BoxedBatches, CaptionedBatches, TrainingBatches
-from ovwsod_jax.codet.examples import Batch
+from ovwsod_jax.codet.examples import Batch, View
 from ovwsod_jax.codet.network import Network
 from ovwsod_jax.codet.settings import box_steps, check, uses_captions
 from ovwsod_jax.codet.source import Source, scale_of
 from ovwsod_jax.codet.training_sets import read
 from ovwsod_jax.codet.vocabulary import Vocabulary, same_width
 from ovwsod_jax.data.cache import Store, roots
+from ovwsod_jax.data.embeddings import unit_rows
 from ovwsod_jax.data.features import FeatureStore
 from ovwsod_jax.data.records import Dataset, Found, Record
-from ovwsod_jax.engine.mesh import compute_dtype
-from ovwsod_jax.engine.method import Method, Stage, Term
+from ovwsod_jax.engine.mesh import compute_dtype, per_image
+from ovwsod_jax.engine.method import Method, Servable, Stage, Term
 from ovwsod_jax.nets.weights import CONSTANTS, Params
+from ovwsod_jax.ops.nms import Detections
 
 __all__ = ["create", "read"]
 
@@ -37,6 +39,7 @@ class Codet:
         self._datasets: dict[str, Dataset] = {}
         self._features: dict[str, Store] = {}
         self._constants: Params = {}
+        self._compiled: dict[Mesh, Callable] = {}
 
     def prepare(self, dataset: Dataset, split: str) -> None:
         config, vocabulary, constants = self._config, self._vocabulary, self._constants
@@ -114,22 +117,46 @@ class Codet:
     ) -> tuple[dict[str, Term], dict[str, Array]]:
         return objective.losses(self._config, self.network(params), params, batch)
 
-    def with_vocabulary(self, params: Params, names: Sequence[str]) -> Params:
-        table = self._vocabulary.table(names, self._classes, params[CONSTANTS]["classes"])
-        return params | {CONSTANTS: params[CONSTANTS] | {"classes": table}}
+    def embed(self, params: Params, names: Sequence[str]) -> np.ndarray:
+        known = np.asarray(params[CONSTANTS]["classes"])
+        return self._vocabulary.table(names, self._classes, known)
+
+    def with_classes(self, params: Params, table: np.ndarray) -> Params:
+        same_width(table, params[CONSTANTS]["classes"])
+        return params | {CONSTANTS: params[CONSTANTS] | {"classes": unit_rows(table)}}
 
     def predict(
         self, params: Params, mesh: Mesh, records: Sequence[Record], split: str | None
     ) -> Iterator[tuple[int, Found]]:
-        source = (
-            self._source(records, "eval")
-            if split == "eval"
-            else Source(self._config, records, "eval")
-        )
-        detect = functools.partial(inference.detect, self._config.eval, self.network(params))
-        results = inference.each_image(detect, params, mesh, source)
-        for i, found in tqdm(results, "detecting", len(records), unit=" images", mininterval=1):
+        if mesh not in self._compiled:
+            detect = functools.partial(inference.detect, self._config.eval, self.network(params))
+            self._compiled[mesh] = per_image(detect, mesh)
+        source = self._source(records, "eval" if split == "eval" else "new")
+        results = inference.each_image(self._compiled[mesh], params, mesh, source)
+        for i, found in tqdm(
+            results, "detecting", len(records), unit=" images", mininterval=1, delay=1
+        ):
             yield i, Found.of(found, np.array(source.size(records[i])), records[i])
+
+    def servable(self, params: Params, open_vocabulary: bool) -> Servable:
+        config, network, source = self._config, self.network(params), self._source((), "new")
+        table, multiple = params[CONSTANTS]["classes"], network.backbone.multiple
+
+        def detect(image: Array, size: Array, table: Array = table) -> Detections:
+            own = params | {CONSTANTS: params[CONSTANTS] | {"classes": table}}
+            view = View(image, size, source.extent(size))
+            return inference.detect(config.eval, network, own, view)
+
+        # Attention in windows cannot be traced for sides that are not known yet.
+        fixed = config.model.backbone in ("swin", "eva02")
+        return Servable(
+            detect,
+            scale_of(config, "new")[:2],
+            multiple,
+            max(multiple, source.rounding),
+            canvas=int(source.extent(np.array([config.data.long_side]))[0]) if fixed else 0,
+            embeddings=table if open_vocabulary else None,
+        )
 
     def inspect(
         self, params: Params, mesh: Mesh, dataset: Dataset, workdir: Path

@@ -15,7 +15,7 @@ from ovwsod_jax.codet.examples import Truth
 from ovwsod_jax.engine.step import DECIDED
 from ovwsod_jax.ops import boxes as box_ops
 from ovwsod_jax.ops.matching import match
-from ovwsod_jax.ops.nms import nms
+from ovwsod_jax.ops.nms import best, nms
 from ovwsod_jax.ops.padding import inside, zero_outside
 from ovwsod_jax.ops.sampling import Sample
 
@@ -77,8 +77,8 @@ def propose(anchors: Anchors, size: Int[Array, " 2"], candidates: int, limit: in
     """The first `limit` that NMS leaves of the best `candidates`. No gradient passes."""
     anchors = lax.stop_gradient(anchors)
     logits = jnp.where(anchors.valid, anchors.logits, -jnp.inf)
-    logits, best = lax.top_k(logits, min(candidates, len(logits)))
-    boxes = box_ops.clip(box_ops.decode(anchors.boxes[best], anchors.deltas[best], _CODING), size)
+    logits, top = best(logits, candidates)
+    boxes = box_ops.clip(box_ops.decode(anchors.boxes[top], anchors.deltas[top], _CODING), size)
     valid = jnp.isfinite(logits) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
     return survivors(Proposals(boxes, logits, valid), _NMS, limit)
 

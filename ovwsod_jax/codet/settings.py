@@ -43,7 +43,6 @@ def defaults() -> ConfigDict:
     config.train.update(
         steps=180_000,
         box_share=0.5,
-        start_workdir="",
         box_stage_factor=2,
         box_stage_side=0,
         box_stage_warmup=1.0,

@@ -10,7 +10,7 @@ from ovwsod_jax.codet.examples import Batch, Boxed, Captioned, View, make_truth,
 from ovwsod_jax.codet.model import stage_count
 from ovwsod_jax.codet.source import Source
 from ovwsod_jax.codet.start import initialiser
-from ovwsod_jax.data import masks
+from ovwsod_jax.data.outlines import outline
 from ovwsod_jax.engine import start
 from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.weights import CONSTANTS, Params, is_at_hand
@@ -39,7 +39,7 @@ def batches(config: ConfigDict, params: Params) -> list[PyTree]:
             canvas, pixel = canvas // backbone.stride, np.zeros((1, 1, backbone.width), np.float16)
         return make_view(pixel, (1, 1), (1, 1), canvas.tolist())
 
-    outlines = masks.outlines([], np.asarray, train.vertex_slots)
+    outlines = outline([], np.asarray, train.vertex_slots)
     truth = make_truth(
         np.zeros((0, 4)), [], train.object_slots, outlines if config.model.mask_channels else None
     )

@@ -1,7 +1,7 @@
 """How a record becomes a view: its scale, crop and flip, its padding, and its canvas."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from ovwsod_jax.codet.examples import View, make_view
 from ovwsod_jax.codet.settings import is_cascade
 from ovwsod_jax.data.cache import Store
-from ovwsod_jax.data.canvases import Canvases
+from ovwsod_jax.data.canvases import Canvases, coarse_step
 from ovwsod_jax.data.images import Size, read_image, resize, scaled_size
 from ovwsod_jax.data.records import Record
 from ovwsod_jax.nets import backbones, pyramids
@@ -26,13 +26,13 @@ class Scale(NamedTuple):
 
 
 def scale_of(config: ConfigDict, use: str) -> Scale:
-    """For the "box" stage, the CoDet stage's "train" images or "captions", or "eval"."""
+    """For the "box" stage, the CoDet stage's "train" or "captions", "eval", or "new" images."""
     data, train = config.data, config.train
     return {
         "box": Scale(train.box_stage_side or train.short_side, data.long_side, train.jitter),
         "train": Scale(train.short_side, data.long_side, train.jitter),
         "captions": Scale(train.caption_short_side, data.caption_long_side, train.caption_jitter),
-        "eval": Scale(config.eval.short_side, data.long_side),
+        **dict.fromkeys(("eval", "new"), Scale(config.eval.short_side, data.long_side)),
     }[use]
 
 
@@ -70,8 +70,10 @@ class Source:
         kind = backbones.KINDS[config.model.backbone].module
         self.records, self._scale, self._features = records, scale_of(config, use), features
         self._multiple, self._cell = kind.multiple, kind.stride if features else 1
-        self._rounding = pyramids.MULTIPLE if is_cascade(config) else 1
+        self.rounding = pyramids.MULTIPLE if is_cascade(config) else 1
         self._step = (pyramids.MULTIPLE if is_cascade(config) else kind.stride) // self._cell
+        if use == "new":  # Coarse canvases are likely to serve later images too.
+            self._step = coarse_step(kind.multiple)
         self._square = config.model.square
 
     def size(self, record: Record) -> Size:
@@ -121,7 +123,10 @@ class Source:
 
     def _extent(self, sizes: Sequence[Size]) -> Int[np.ndarray, " 2"]:
         """How far the authors pad a block."""
-        most = np.max(sizes, axis=0)
+        return self.extent(np.max(sizes, axis=0))
+
+    def extent(self, most: Any) -> Any:
+        """That of a block whose largest sides are `most`, which may be traced."""
         if self._square:
-            return np.full(2, self._square // (1 if 2 * most.max() > self._square else 2))
-        return most + -most % self._rounding
+            return 0 * most + self._square // (1 + (2 * most.max() <= self._square))
+        return most + -most % self.rounding

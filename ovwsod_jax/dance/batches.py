@@ -11,7 +11,7 @@ from scipy.special import expit
 from ovwsod_jax.dance import examples
 from ovwsod_jax.dance.examples import Supervision, View
 from ovwsod_jax.dance.prepare import Prepared
-from ovwsod_jax.data.canvases import Canvases, stack
+from ovwsod_jax.data.canvases import Canvases, coarse_step, stack
 from ovwsod_jax.data.images import Size, read_image, resize, scaled_size
 from ovwsod_jax.data.order import Order
 from ovwsod_jax.data.proposals import Proposals
@@ -71,11 +71,14 @@ class Source:
         """The smallest (height, width, slots) that holds them all."""
         return np.append(np.max(sizes, axis=0) // self._cell, slots)
 
-    def canvases(self, needs: Sequence[np.ndarray], min_saving: float) -> Canvases:
+    def canvases(
+        self, needs: Sequence[np.ndarray], min_saving: float, coarse: bool = False
+    ) -> Canvases:
+        """`coarse` ones are likely to serve other images too, which spares compiling again."""
         step = 4 if self._features else 2 * self._multiple if self._multiple > 1 else 16
         return Canvases(
             np.array(needs),
-            (step, step, 64),
+            (coarse_step(self._multiple),) * 2 + (512,) if coarse else (step, step, 64),
             lambda shapes: shapes[:, 0] * shapes[:, 1] + _SLOT_COST * shapes[:, 2],
             _MOST_CANVASES,
             min_saving,

@@ -61,46 +61,50 @@ def views_of(
             yield resized(size), size, boxes
 
 
+def score(network: Network, params: Params, view: View) -> PyTree:
+    """The fields of `Regions`."""
+    scores, boxes = network.heads.predictions(network.logits(params, view), view.boxes, view.valid)
+    return scores, boxes, view.valid, view.size
+
+
+def select(settings: ConfigDict, regions: PyTree) -> Detections:
+    """`settings` is `config.eval`."""
+    scores, boxes, valid, size = regions
+    return detect(
+        boxes,
+        scores[:, :-1],
+        valid,
+        size,
+        score_threshold=settings.tta_score_threshold if settings.tta else settings.score_threshold,
+        nms_threshold=settings.nms_threshold,
+        limit=settings.detections,
+    )
+
+
 class Predictor:
     """Runs one image on each device at a time."""
 
     def __init__(self, config: ConfigDict, network: Network, params: Params, mesh: Mesh) -> None:
         self._config, self._mesh, self.params = config, mesh, place(params, mesh)
-        settings = config.eval
-        threshold = settings.tta_score_threshold if settings.tta else settings.score_threshold
+        self.score = per_image(functools.partial(score, network), mesh)
+        self.select = per_image(lambda _, regions: select(config.eval, regions), mesh)
 
-        def score(params: Params, view: View) -> PyTree:
-            logits = network.logits(params, view)
-            scores, boxes = network.heads.predictions(logits, view.boxes, view.valid)
-            return scores, boxes, view.valid, view.size
-
-        def select(_: None, regions: PyTree) -> Detections:
-            return detect(
-                regions.boxes,
-                regions.scores[:, :-1],
-                regions.valid,
-                regions.size,
-                score_threshold=threshold,
-                nms_threshold=settings.nms_threshold,
-                limit=settings.detections,
-            )
-
-        self.score, self.select = per_image(score, mesh), per_image(select, mesh)
-
-    def __call__(self, prepared: Prepared) -> Iterator[tuple[int, Found]]:
-        for group, regions in self.regions(prepared):
+    def __call__(self, prepared: Prepared, coarse: bool = False) -> Iterator[tuple[int, Found]]:
+        for group, regions in self.regions(prepared, coarse):
             found = jax.device_get(self.select(None, shard(stack(regions), self._mesh)))
             for row, index in enumerate(group):
                 detections = jax.tree.map(operator.itemgetter(row), found)
                 yield index, Found.of(detections, regions[row].size, prepared.records[index])
 
-    def regions(self, prepared: Prepared) -> Iterator[tuple[list[int], list[Regions]]]:
+    def regions(
+        self, prepared: Prepared, coarse: bool = False
+    ) -> Iterator[tuple[list[int], list[Regions]]]:
         """Groups of record indices, and a `Regions` per device. A short group is filled up."""
         config, records = self._config, prepared.records
         source = Source(config, prepared._replace(features=None) if config.eval.tta else prepared)
         groups = alike_in_shape(records, self._mesh.size)
         needs = [self._needs(source, [records[i] for i in group]) for group in groups]
-        canvases = source.canvases([need for each in needs for need in each], min_saving=0.02)
+        canvases = source.canvases([need for each in needs for need in each], 0.02, coarse)
 
         def load(number: int) -> list[View]:
             batches = []

@@ -12,10 +12,11 @@ from jaxtyping import Array, PRNGKeyArray
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from ovwsod_jax import trained
 from ovwsod_jax.dance import model, prepare
 from ovwsod_jax.dance.batches import Batch, TrainingBatches, vote_weights
-from ovwsod_jax.dance.examples import make_supervision, make_view
-from ovwsod_jax.dance.inference import Predictor
+from ovwsod_jax.dance.examples import View, make_supervision, make_view
+from ovwsod_jax.dance.inference import Predictor, score, select
 from ovwsod_jax.dance.losses import Ratio, image_losses
 from ovwsod_jax.dance.settings import check
 from ovwsod_jax.dance.teachers import Voting, pseudo_boxes
@@ -25,13 +26,15 @@ from ovwsod_jax.data.records import Dataset, Found, Record
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.engine import start
 from ovwsod_jax.engine.mesh import compute_dtype
-from ovwsod_jax.engine.method import Method, Stage, Term, Training
+from ovwsod_jax.engine.method import Method, Servable, Stage, Term, Training
 from ovwsod_jax.engine.step import over_images
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import as_path
 from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.weights import Params, is_at_hand
+from ovwsod_jax.ops.nms import Detections
 
+_CLOSED = "a DANCE model detects only its own classes; a vocabulary needs CoDet"
 _log = logging.getLogger(__name__)
 
 
@@ -40,6 +43,7 @@ class Dance:
         check(config)
         self._config, self._classes = config, tuple(classes)
         self._prepared: dict[str, prepare.Prepared] = {}
+        self._predictor: tuple[Params, Predictor] | None = None
 
     def prepare(self, dataset: Dataset, split: str) -> None:
         if split == "train":
@@ -58,6 +62,8 @@ class Dance:
         return model.build(self._config.model, len(self._classes), params, dtype)
 
     def init(self, key: PRNGKeyArray) -> Params:
+        if source := self._config.train.start_workdir:
+            return self._continued(source, key)
         weights = self._config.model.weights
         pretrained = self._pretrained() if weights else {}
         init = model.initialiser(self.network(pretrained))
@@ -119,13 +125,17 @@ class Dance:
             {name: count.astype(jnp.float32) for name, count in counters.items()},
         )
 
-    def with_vocabulary(self, params: Params, names: Sequence[str]) -> Params:
-        raise UserError("a DANCE model detects only its own classes; a vocabulary needs CoDet")
+    def embed(self, params: Params, names: Sequence[str]) -> np.ndarray:
+        raise UserError(_CLOSED)
+
+    def with_classes(self, params: Params, table: np.ndarray) -> Params:
+        raise UserError(_CLOSED)
 
     def predict(
         self, params: Params, mesh: Mesh, records: Sequence[Record], split: str | None
     ) -> Iterator[tuple[int, Found]]:
-        predictor = Predictor(self._config, self.network(params), params, mesh)
+        if self._predictor is None or self._predictor[0] is not params:
+            self._predictor = params, Predictor(self._config, self.network(params), params, mesh)
         # What is derived from new images is used once, so it stays out of the cache.
         with tempfile.TemporaryDirectory() as scratch:
             if split:
@@ -133,13 +143,41 @@ class Dance:
             else:
                 boxes = prepare.searched(self._config, records, [Path(scratch)])
                 prepared = prepare.Prepared(records, boxes)
-            found = predictor(prepared)
-            yield from tqdm(found, "detecting", len(records), unit=" images", mininterval=1)
+            found = self._predictor[1](prepared, coarse=not split)
+            yield from tqdm(
+                found, "detecting", len(records), unit=" images", mininterval=1, delay=1
+            )
+
+    def servable(self, params: Params, open_vocabulary: bool) -> Servable:
+        if open_vocabulary:
+            raise UserError(_CLOSED)
+        config, network = self._config, self.network(params)
+
+        def detect(image: Array, size: Array, boxes: Array) -> Detections:
+            view = View(image, size, size, boxes, (boxes[:, 2:] > boxes[:, :2]).all(axis=1))
+            return select(config.eval, score(network, params, view))
+
+        sides, multiple = (config.eval.short_side, config.data.long_side), network.backbone.multiple
+        proposals = config.proposals.search.to_dict(), config.proposals.limit
+        # The pools of the convolutional backbones need some pixels to leave a map at all.
+        least = 1 if multiple > 1 else 2 * network.backbone.stride
+        return Servable(detect, sides, multiple, multiple, least, 0, *proposals)
 
     def inspect(
         self, params: Params, mesh: Mesh, dataset: Dataset, workdir: Path
     ) -> dict[str, float]:
         return {}
+
+    def _continued(self, source: str, key: PRNGKeyArray) -> Params:
+        """Another run's parameters. Its heads are made anew unless the classes are the same."""
+        run, given = trained.load(source)
+        trained.check_alike(
+            source, run.config, self._config, "model.backbone model.pixels model.box_head"
+        )
+        init = model.initialiser(self.network(given))
+        wanted = start.shapes(init)["heads"] if tuple(run.classes) == self._classes else {}
+        given["heads"] = {name: part for name, part in given["heads"].items() if name in wanted}
+        return start.complete(given, init, key, source)
 
     def _pretrained(self) -> Params:
         settings = self._config.model

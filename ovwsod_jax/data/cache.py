@@ -98,7 +98,7 @@ class Store(Generic[Item]):
                 return False
             own = [key for key in missing if int(key, 16) % parts == hosts.index() % parts]
             entries = zip(own, map(_encode, compute([keyed[key] for key in own])), strict=True)
-            options = dict(unit=f" {self.unit}", mininterval=1, disable=hosts.index() > 0)
+            options = dict(unit=f" {self.unit}", mininterval=1, delay=1, disable=hosts.index() > 0)
             hosts.each(lambda: self._write(tqdm(entries, self.kind, len(own), **options)))
             self._scan()
             hosts.first(self._write_manifest)

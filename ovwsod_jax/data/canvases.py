@@ -22,6 +22,11 @@ def stack(items: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *each: np.stack(each), *items)
 
 
+def coarse_step(multiple: int) -> int:
+    """In pixels, for a backbone whose images have sides of this `multiple`."""
+    return 8 * multiple if multiple > 1 else 64
+
+
 class Canvases:
     """At most `limit` shapes, chosen so that the `needs`, padded to them, cost little.
 

@@ -1,6 +1,7 @@
 """The one image decoder, for preparation, training and prediction."""
 
 import contextlib
+import io
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,7 +9,7 @@ from jaxtyping import UInt8
 from PIL import ExifTags, Image, ImageOps
 
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import File
+from ovwsod_jax.files import Bytes, File
 
 Size = tuple[int, int]
 Pixels = UInt8[np.ndarray, "H W 3"]
@@ -39,13 +40,29 @@ def read_size(path: File) -> Size:
 def read_image(path: File) -> Pixels:
     """Upright 8-bit RGB, with anything transparent shown against white."""
     with _opened(path) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I;16"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return np.asarray(image.convert("RGB"))
+        return _upright(image)
+
+
+def in_memory(image: Image.Image | np.ndarray, name: str) -> File:
+    """As a file that `read_image` reads."""
+    if isinstance(image, np.ndarray):
+        if image.dtype != np.uint8 or image.shape[2:] not in ((), (3,), (4,)) or image.ndim < 2:
+            raise UserError(f"{name} is {image.dtype}{list(image.shape)}, not uint8[H, W, 3]")
+        image = Image.fromarray(image)
+    if not (image.width and image.height):
+        raise UserError(f"{name} has no pixels")
+    Image.fromarray(_upright(ImageOps.exif_transpose(image))).save(data := io.BytesIO(), "PPM")
+    return Bytes(name, data.getvalue())
+
+
+def _upright(image: Image.Image) -> Pixels:
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return np.asarray(image.convert("RGB"))
 
 
 def resize(image: Pixels, size: Size) -> Pixels:

@@ -26,10 +26,11 @@ def prefetch(
 
     Pillow, OpenCV and NumPy release the interpreter lock, so threads do run side by side.
     """
+    if len(items) < 2:
+        yield from map(function, items)
+        return
     import grain
 
-    if not items:
-        return
     threads = threads or cores()
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
     dataset = grain.MapDataset.source(items).map(function)

@@ -27,6 +27,14 @@ def latest_step(workdir: Path) -> int | None:
     return max((int(p.name) for p in steps if ocp.step.is_path_finalized(p)), default=None)
 
 
+def needed_step(workdir: Path) -> int:
+    """The latest, as all processes see it. There must be one."""
+    step = hosts.first(lambda: latest_step(workdir))
+    if step is None:
+        raise UserError(f"{workdir} has no checkpoint yet")
+    return step
+
+
 def any_in(workdir: Path) -> bool:
     return latest_step(workdir) is not None
 

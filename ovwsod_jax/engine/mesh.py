@@ -4,7 +4,6 @@ import collections
 import logging
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,9 +12,11 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
+from ml_collections import ConfigDict
 
 from ovwsod_jax import hosts
 from ovwsod_jax.errors import UserError
+from ovwsod_jax.files import as_path
 
 AXIS = "images"
 SHARDED = PartitionSpec(AXIS)
@@ -25,10 +26,13 @@ _FEWEST_TO_CUT = 1024
 _log = logging.getLogger(__name__)
 
 
-def start(platform: str | None, cache: Path) -> Mesh:
+def start(config: ConfigDict, platform: str | None) -> Mesh:
     """A mesh of all devices. A `platform` that cannot be had is an error, never the CPU."""
+    if config.precision == "float32":
+        # Accelerators would otherwise round the inputs of float32 products.
+        jax.config.update("jax_default_matmul_precision", "highest")
     if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(as_path(config.data.cache) / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if platform:
         name = "cuda" if platform == "gpu" else platform
@@ -105,6 +109,8 @@ def place(tree: PyTree, mesh: Mesh, fsdp: bool = False) -> PyTree:
     """Puts on the devices what every process holds whole."""
 
     def put(x: Any, sharding: NamedSharding) -> jax.Array:
+        if getattr(x, "sharding", None) == sharding:
+            return x
         return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
 
     return jax.tree.map(put, tree, layout(tree, mesh, fsdp))

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from ml_collections import ConfigDict
@@ -11,6 +12,7 @@ from ml_collections import ConfigDict
 from ovwsod_jax import settings
 from ovwsod_jax.data.records import Dataset, Found, Record
 from ovwsod_jax.nets.weights import Params
+from ovwsod_jax.ops.nms import Detections
 
 # Batch `step`, or the rows of it that one host of several reads: (step, host, hosts) -> arrays
 # whose leading axis is images. It must be a pure function of these and the seed.
@@ -71,6 +73,29 @@ class Imported(NamedTuple):
     base_classes: Sequence[str] | None = None
 
 
+class Servable(NamedTuple):
+    """A detector as one function of an image, and how images must reach it.
+
+    Attributes:
+      detect: (padded image, its true size, the extra input if there is one) -> `Detections`.
+      sides, multiple: The arguments of `scaled_size`.
+      unit, least: A padded side is a multiple of `unit`, and at least `least` units.
+      canvas: If not 0, the side to which every image is padded.
+      search, limit: If the extra input is proposals: how they are made, and the most that are used.
+      embeddings: If it is the classes' text vectors: their default.
+    """
+
+    detect: Callable[..., Detections]
+    sides: tuple[int, int]
+    multiple: int
+    unit: int
+    least: int = 1
+    canvas: int = 0
+    search: Mapping[str, Any] | None = None
+    limit: int = 0
+    embeddings: Float[Array, "K D"] | None = None
+
+
 class Method(Protocol):
     """Made by `ovwsod_jax.<config.method>.method.create(config, classes)`."""
 
@@ -97,8 +122,11 @@ class Method(Protocol):
         It runs inside `shard_map` over `mesh.AXIS`. All devices get the same key.
         """
 
-    def with_vocabulary(self, params: Params, names: Sequence[str]) -> Params:
-        """Parameters that detect `names` in place of the classes."""
+    def embed(self, params: Params, names: Sequence[str]) -> Float[np.ndarray, "K D"]:
+        """The text vectors of `names`, if the method detects any words."""
+
+    def with_classes(self, params: Params, table: Float[np.ndarray, "K D"]) -> Params:
+        """Parameters that detect these text vectors in place of the classes."""
 
     def predict(
         self, params: Params, mesh: Mesh, records: Sequence[Record], split: str | None
@@ -107,6 +135,9 @@ class Method(Protocol):
 
         The records belong to a prepared `split`, or with None they are new images.
         """
+
+    def servable(self, params: Params, open_vocabulary: bool) -> Servable:
+        """What `export` traces. With `open_vocabulary`, the classes' text vectors are an input."""
 
     def inspect(
         self, params: Params, mesh: Mesh, dataset: Dataset, workdir: Path

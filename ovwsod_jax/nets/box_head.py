@@ -46,5 +46,5 @@ class BoxHead(nn.Module):
         pool: Any = {"max": roi_pool, "mean": roi_align, "pyramid": pyramid_roi_align}[self.pooler]
         features = jax.tree.map(lambda x: x.astype(self.dtype), features)
         x = pool(features, boxes, stride=self.stride, bins=self.bins, size=size)
-        x = nn.relu(dense("fc1", self.width, x.reshape(len(boxes), -1)))
+        x = nn.relu(dense("fc1", self.width, x.reshape(boxes.shape[0], -1)))
         return nn.relu(dense("fc2", self.width, x))

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt8
 
-from ovwsod_jax.ops.padding import zero_outside
+from ovwsod_jax.ops.padding import inside
 
 # The order of the channels, then their means and deviations on the 0-255 scale.
 NORMALISATIONS = {
@@ -18,4 +18,5 @@ def normalise(
 ) -> Float[Array, "H W 3"]:
     """RGB pixels as the weights expect them, with zeros beyond the image's true `size`."""
     order, mean, deviation = NORMALISATIONS[name]
-    return zero_outside((image[..., order] - jnp.array(mean)) / jnp.array(deviation), size)
+    pixels = (image[..., order] - jnp.array(mean)) / jnp.array(deviation)
+    return jnp.where(inside(image.shape, size)[..., None], pixels, 0)

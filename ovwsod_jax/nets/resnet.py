@@ -75,7 +75,9 @@ class _Stage(nn.Module):
 
         def entry(layer: FrozenConv, step: int) -> Array:
             # A 1x1 convolution commutes with pooling, and a map has fewer cells than its regions.
-            return layer(x, lambda y: pool(y, step)) if pool else layer(x[::step, ::step])
+            if pool:
+                return layer(x, lambda y: pool(y, step))
+            return layer(lax.slice(x, (0, 0, 0), x.shape, (step, step, 1)))
 
         early, late = (self.stride, 1) if self.msra else (1, self.stride)
         y = entry(conv("0_conv1", self.inner), early)

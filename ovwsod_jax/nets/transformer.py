@@ -1,6 +1,5 @@
 """A stack of pre-norm blocks for DINOv2 and the text towers, and what other transformers share."""
 
-import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,11 +9,24 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from ovwsod_jax.ops.swapping import swappable
+
 Module = TypeVar("Module", bound=nn.Module)
+
+
+@swappable
+def gelu(x: Array) -> Array:
+    return nn.gelu(x, approximate=False)
+
+
+@swappable
+def attend(q: Array, k: Array, v: Array, visible: Bool[Array, "#T T"]) -> Float[Array, "T heads d"]:
+    return jax.nn.dot_product_attention(q, k, v, mask=visible[None])
+
 
 # By their names in transformers' configs.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu": functools.partial(nn.gelu, approximate=False),
+    "gelu": gelu,
     "gelu_pytorch_tanh": nn.gelu,
     "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
 }
@@ -42,7 +54,7 @@ class Block(nn.Module):
 
         y = nn.LayerNorm(self.epsilon, name="norm1")(x)
         q, k, v = (dense(n, y).reshape(tokens, self.heads, -1) for n in ("query", "key", "value"))
-        y = jax.nn.dot_product_attention(q, k, v, mask=visible[None])
+        y = attend(q, k, v, visible)
         x += scaled("scale1", dense("out", y.reshape(tokens, width)))
         y = dense("fc1", nn.LayerNorm(self.epsilon, name="norm2")(x), self.hidden)
         return x + scaled("scale2", dense("fc2", ACTIVATIONS[self.activation](y))), None

@@ -7,10 +7,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from ovwsod_jax.ops.swapping import swappable
+
 # Winograd's F(4, 3): four outputs from six products, at these points and at infinity.
 _POINTS, _TILE = np.array([0, 1, -1, 2, -0.5]), 4
 
 
+@swappable
 def pointwise(x: Float[Array, "*N C"], kernel: Float[Array, "C D"]) -> Float[Array, "*N D"]:
     """`x @ kernel`.
 

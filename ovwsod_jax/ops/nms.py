@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Num
 
 from ovwsod_jax.ops.boxes import Overlap, clip, overlap
+from ovwsod_jax.ops.swapping import swappable
 
 _TILE = 256
 
@@ -22,6 +23,7 @@ class Detections(NamedTuple):
     masks: Float[Array, "K P P"] | None = None
 
 
+@swappable
 def nms(
     boxes: Float[Array, "N 4"],
     scores: Float[Array, " N"],
@@ -43,9 +45,7 @@ def nms(
     order = jnp.pad(order, (0, -len(order) % tile))
     total = valid.sum()
     place, slots = jnp.arange(tile), jnp.arange(limit)
-    # torchvision on a CPU compares a float32 IoU with a float64 threshold, so an IoU of exactly
-    # 3/10 counts as above 0.3, while 1/2 is not above 0.5.
-    exceeds = Overlap.at_least if float(np.float32(threshold)) > threshold else Overlap.above
+    exceeds = Overlap.at_least if is_inclusive(threshold) else Overlap.above
 
     def clash(first: Array, second: Array) -> Array:
         hit = exceeds(overlap(boxes[first][:, None], boxes[second][None]), threshold)
@@ -68,6 +68,14 @@ def nms(
     return kept, slots < count
 
 
+def is_inclusive(threshold: float) -> bool:
+    """Whether an IoU of exactly `threshold` suppresses, as 3/10 does and 1/2 does not.
+
+    That is torchvision's way on a CPU, where a float32 IoU meets a float64 threshold.
+    """
+    return float(np.float32(threshold)) > threshold
+
+
 def _settle(beats: Bool[Array, "T T"], alive: Bool[Array, " T"]) -> Bool[Array, " T"]:
     """Iterates "kept unless a kept box beats it" to its one fixed point, the greedy answer.
 
@@ -81,6 +89,25 @@ def _settle(beats: Bool[Array, "T T"], alive: Bool[Array, " T"]) -> Bool[Array, 
     return lax.while_loop(lambda state: state[1], turn, (alive, alive.any()))[0]
 
 
+@swappable
+def nms_by_class(
+    boxes: Float[Array, "R C 4"],
+    scores: Float[Array, "R C"],
+    valid: Bool[Array, "R C"],
+    threshold: float,
+    limit: int,
+) -> tuple[Int[Array, " limit"], Bool[Array, " limit"]]:
+    """`nms` within each class. Its indices count along the rows."""
+    labels = jnp.arange(scores.size) % scores.shape[1]
+    return nms(boxes.reshape(-1, 4), scores.ravel(), valid.ravel(), threshold, limit, labels)
+
+
+@swappable
+def best(scores: Float[Array, " N"], limit: int) -> tuple[Float[Array, " K"], Int[Array, " K"]]:
+    """The highest scores, up to `limit` of them, and their indices."""
+    return lax.top_k(scores, min(limit, len(scores)))
+
+
 def detect(
     boxes: Float[Array, "R #C 4"],
     scores: Float[Array, "R C"],
@@ -92,15 +119,13 @@ def detect(
     limit: int,
 ) -> Detections:
     """Clips regions to the image, runs NMS within each class and keeps the best `limit`."""
-    regions, classes = scores.shape
     valid &= jnp.isfinite(boxes).all((1, 2)) & jnp.isfinite(scores).all(1)
-    valid = (valid[:, None] & (scores > score_threshold)).ravel()
-    boxes = jnp.broadcast_to(clip(boxes, size), (regions, classes, 4)).reshape(-1, 4)
-    scores, labels = scores.ravel(), jnp.arange(regions * classes) % classes
-    index, kept = nms(boxes, scores, valid, nms_threshold, limit, labels)
+    valid = valid[:, None] & (scores > score_threshold)
+    boxes = jnp.broadcast_to(clip(boxes, size), (*scores.shape, 4))
+    index, kept = nms_by_class(boxes, scores, valid, nms_threshold, limit)
     return Detections(
-        jnp.where(kept[:, None], boxes[index], 0),
-        jnp.where(kept, scores[index], 0),
-        labels[index],
+        jnp.where(kept[:, None], boxes.reshape(-1, 4)[index], 0),
+        jnp.where(kept, scores.ravel()[index], 0),
+        index % scores.shape[1],
         kept,
     )

@@ -14,11 +14,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ovwsod_jax.ops.swapping import swappable
+
 # Cells are either values, or (value, position) pairs when the gradient needs to know the winner.
 Cells = Any
 Merge = Callable[[Cells, Cells], Cells]
 
 
+@swappable
 def roi_pool(
     features: Float[Array, "H W C"],
     boxes: Float[Array, "R 4"],

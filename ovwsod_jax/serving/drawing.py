@@ -10,6 +10,8 @@ from ovwsod_jax.data.images import Pixels
 from ovwsod_jax.data.masks import to_pixels
 from ovwsod_jax.data.records import Found
 
+# The lowest score that is drawn, unless the user says otherwise.
+THRESHOLD = 0.3
 _GOLDEN_RATIO = 0.618034
 
 

@@ -14,6 +14,7 @@ from ovwsod_jax.codet.cascade import Cascade
 from ovwsod_jax.codet.examples import View, make_truth
 from ovwsod_jax.codet.rpn import Proposals
 from ovwsod_jax.data import masks
+from ovwsod_jax.data.outlines import outline
 from ovwsod_jax.ops.polygons import rasterise
 from tests.support import assert_relative, pad_with_nan, under
 
@@ -138,7 +139,7 @@ def test_cascade_inference(reference, monkeypatch):
 
 def test_masks(reference):
     ref = under(reference("codet/mask"), "")
-    outlines = masks.outlines([list(ref["polygons"][i]) for i in ref["matched"]], np.asarray, 24)
+    outlines = outline([list(ref["polygons"][i]) for i in ref["matched"]], np.asarray, 24)
     outlines.vertices[:, 16:] = np.nan
     targets = jax.jit(jax.vmap(rasterise, (0, 0, None)), static_argnums=2)(
         outlines, ref["boxes"], 28

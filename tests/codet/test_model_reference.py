@@ -15,6 +15,7 @@ from ovwsod_jax.codet.source import Source
 from ovwsod_jax.data import masks
 from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.embeddings import unit_rows
+from ovwsod_jax.data.outlines import outline
 from ovwsod_jax.data.records import Found, Record
 from ovwsod_jax.engine import optimizer
 from ovwsod_jax.engine.step import sharded_loss
@@ -133,7 +134,7 @@ def test_detection_step(case, padded, devices):
     ref, batch, draws, outlines = under(case.ref, "box/"), [], None, None
     for i, view in enumerate(views(case, 2, padded)):
         if case.lvis:
-            outlines = masks.outlines(list(map(list, ref[f"polygons/{i}"])), np.asarray, 20)
+            outlines = outline(list(map(list, ref[f"polygons/{i}"])), np.asarray, 20)
             draws = np.array([[*np.flatnonzero(mask), -1] for mask in ref["class_mask"]])
         truth = make_truth(ref[f"gt_boxes/{i}"], ref[f"gt_classes/{i}"], 6, outlines)
         truth.boxes[~truth.valid] = np.nan

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from ovwsod_jax.data import masks
+from ovwsod_jax.data.outlines import outline
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.ops.polygons import rasterise
@@ -14,7 +15,7 @@ WHOLE = np.float32([0, 0, 28, 28])
 
 
 def drawn(shapes, slots=64):
-    outlines = masks.outlines(shapes, np.asarray, slots)
+    outlines = outline(shapes, np.asarray, slots)
     return np.asarray(jax.jit(jax.vmap(lambda each: rasterise(each, WHOLE, 28)))(outlines))
 
 
