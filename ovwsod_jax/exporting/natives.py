@@ -29,6 +29,7 @@ def in_place(padded: bool) -> Iterator[None]:
         nms.nms: lambda *inputs: _nms(*(x[:, None] for x in inputs[:3]), *inputs[3:]),
         nms.nms_by_class: _nms,
         nms.best: _best,
+        convolutions.max_pool: _max_pool,
         convolutions.pointwise: _pointwise,
         transformer.gelu: lambda x: node("Gelu", x),
     }
@@ -120,6 +121,15 @@ def _pointwise(x: Array, kernel: Array) -> Array:
     return lax.conv_general_dilated(x[None], kernel[None, None], (1, 1), "VALID", None, None, axes)[
         0
     ]
+
+
+def _max_pool(x: Array, side: int, stride: int, pad: int = 0) -> Array:
+    sides = [(length + 2 * pad - side) // stride + 1 for length in x.shape[:2]]
+    options: Any = dict(kernel_shape=[side] * 2, strides=[stride] * 2, pads=[pad] * 4)
+    pooled = node(
+        "MaxPool", x[None].transpose(0, 3, 1, 2), shape=(1, x.shape[2], *sides), **options
+    )
+    return pooled.transpose(0, 2, 3, 1)[0]
 
 
 def _attend(q: Array, k: Array, v: Array, _: Array) -> Array:

@@ -66,27 +66,9 @@ def _product(equation: Any, x: Array, y: Array) -> Array | None:
     return nodes(lambda op, x, y: op("MatMul", x, y), x, y, shape=out.shape)
 
 
-def _max_pool(equation: Any, x: Array) -> Array:
-    """Of one map, or a batch of one, with its channels last."""
-    *window, _ = equation.params["window_dimensions"]
-    strides, padding = (equation.params[name][-3:-1] for name in ("window_strides", "padding"))
-    pads = [side for end in zip(*padding, strict=True) for side in end]
-
-    def emit(op: Op, x: Any) -> Any:
-        planes = op(
-            "Transpose", op("Unsqueeze", x, [0]) if len(window) == 2 else x, perm=[0, 3, 1, 2]
-        )
-        pooled = op("MaxPool", planes, kernel_shape=window[-2:], strides=list(strides), pads=pads)
-        pooled = op("Transpose", pooled, perm=[0, 2, 3, 1])
-        return op("Squeeze", pooled, [0]) if len(window) == 2 else pooled
-
-    return nodes(emit, x, shape=equation.outvars[0].aval.shape)
-
-
 RULES: dict[str, Callable[..., Array | None]] = {
     "dot_general": _product,
     "pad": _pad,
-    "reduce_window_max": _max_pool,
     "slice": _slice,
     "broadcast_in_dim": _broadcast,
 }

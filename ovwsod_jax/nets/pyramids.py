@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from ovwsod_jax.nets import layouts
 from ovwsod_jax.nets.layouts import Layout
+from ovwsod_jax.ops.convolutions import max_pool
 from ovwsod_jax.ops.padding import zero_outside
 
 Maps = list[Float[Array, "_ _ _"]]
@@ -102,7 +103,7 @@ class SimplePyramid(_Pyramid):
 
         (x,), outputs = maps, []
         finest = nn.gelu(nn.LayerNorm(name="up_norm")(up("up2_first", x)), approximate=False)
-        scaled = up("up2", finest), up("up3", x), x, nn.max_pool(x, (2, 2), (2, 2))
+        scaled = up("up2", finest), up("up3", x), x, max_pool(x, 2, 2)
         options: dict[str, Any] = dict(use_bias=False, kernel_init=_SMALL, dtype=self.dtype)
         for level, y in enumerate(scaled, 2):
             y = nn.Dense(self.channels, name=f"lateral{level}", **options)(y)

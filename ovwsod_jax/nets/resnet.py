@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8
 
 from ovwsod_jax.nets.pixels import normalise
 from ovwsod_jax.nets.weights import CONSTANTS
-from ovwsod_jax.ops.convolutions import pointwise, region_conv
+from ovwsod_jax.ops.convolutions import max_pool, pointwise, region_conv
 from ovwsod_jax.ops.padding import zero_outside
 from ovwsod_jax.ops.roi_align import roi_align
 
@@ -125,7 +125,7 @@ class _Trunk(nn.Module):
         x = normalise(image, size, "msra" if self.msra else "imagenet")
         gain = 1 / 64 if self.msra else 1.0
         x = nn.relu(FrozenConv(self.stem, 7, 2, gain, self.dtype, name=STEMS[self.msra])(x))
-        x = nn.max_pool(zero_outside(x, -(-extent // 2)), (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x = max_pool(zero_outside(x, -(-extent // 2)), 3, 2, 1)
         maps, extent = [], -(-extent // 4)
         for i, name in enumerate(list(DEPTHS)[:count]):
             widths, stride = (self.inner << i, self.outer << i), 2 if i else 1

@@ -13,6 +13,7 @@ from ovwsod_jax.nets import layouts
 from ovwsod_jax.nets.layouts import Layout
 from ovwsod_jax.nets.pixels import normalise
 from ovwsod_jax.nets.weights import Tensors, kernel_from_torch
+from ovwsod_jax.ops.convolutions import max_pool
 from ovwsod_jax.ops.padding import zero_outside
 
 # Convolutions, channels, dilation, and the stride of the pool that follows (0 for none).
@@ -56,7 +57,7 @@ def pooled(x: Float[Array, "H W C"], extent: Int[Array, " 2"], stride: int) -> t
     """A 2x2 max pool that drops an incomplete last window, and its true size; none at stride 0."""
     if not stride:
         return x, extent
-    x = nn.max_pool(x, window_shape=(2, 2), strides=(stride, stride))
+    x = max_pool(x, 2, stride)
     return x, jnp.maximum((extent - 2) // stride + 1, 0)
 
 

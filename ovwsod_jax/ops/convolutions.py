@@ -1,7 +1,9 @@
-"""Two convolutions in the forms that XLA's CPU backend runs fastest."""
+"""Convolutions and pooling in the forms that suit XLA's CPU backend."""
 
 import functools
+import itertools
 
+import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -46,6 +48,26 @@ def region_conv(
     if stride > 1 or x.dtype != jnp.float32:  # The transforms would magnify coarser rounding.
         return plain(x, kernel)
     return lax.platform_dependent(x, kernel, cpu=_winograd, default=plain)
+
+
+@swappable
+def max_pool(
+    x: Float[Array, "H W C"], side: int, stride: int, pad: int = 0
+) -> Float[Array, "h w C"]:
+    """An incomplete last window is dropped. The gradient goes to a window's first maximum."""
+
+    def windowed(x: Array) -> Array:
+        return nn.max_pool(x, (side, side), (stride, stride), ((pad, pad),) * 2)
+
+    def sliced(x: Array) -> Array:
+        # On a CPU, jax 0.10 fuses a window reduction with a residual block, and gets it wrong.
+        x = jnp.pad(x, ((pad, pad), (pad, pad), (0, 0)), constant_values=-jnp.inf)
+        height, width = (length - side + 1 for length in x.shape[:2])
+        corners = itertools.product(range(side), repeat=2)
+        cells = (x[i : i + height : stride, j : j + width : stride] for i, j in corners)
+        return functools.reduce(lambda a, b: jnp.where(b > a, b, a), cells)
+
+    return lax.platform_dependent(x, cpu=sliced, default=windowed)
 
 
 def _winograd(x: Array, kernel: Array) -> Array:
