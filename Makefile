@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test integration lint acceptance benchmark requirements
+.PHONY: setup demo test integration wheel lint acceptance benchmark requirements
 
 setup: $(VENV)/.ready
 
@@ -26,7 +26,17 @@ test: setup
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 integration: setup
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'integration and not acceptance'
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'integration and not acceptance' \
+		--ignore=tests/test_package.py
+
+# The built wheel in a new environment of PYTHON: its command, and the tests that build no model.
+wheel:
+	rm -rf build/wheel
+	$(PYTHON) -m venv build/wheel
+	build/wheel/bin/pip wheel --quiet --no-deps --wheel-dir=build/wheel .
+	build/wheel/bin/pip install --quiet --no-compile -r requirements.txt build/wheel/*.whl
+	build/wheel/bin/pytest --numprocesses=2 --dist=loadfile -m 'not acceptance' \
+		tests/test_package.py tests/test_settings.py tests/data tests/engine tests/evaluation tests/ops
 
 lint: setup
 	$(BIN)/ruff check .
@@ -40,8 +50,8 @@ acceptance: $(VENV)/.baseline
 benchmark: $(VENV)/.baseline
 	$(BIN)/python benchmarks/run.py --json=runs/benchmark.json
 
-# Needs uv. Orbax is held at a release that the ONNX exporter, jax2onnx, accepts.
+# Needs uv.
 requirements:
-	echo 'orbax-checkpoint<0.11.37' | uv pip compile pyproject.toml --constraints - --extra test \
-		--extra lint --extra cloud --extra onnx --universal --python-version 3.11 --fork-strategy fewest --no-annotate \
+	uv pip compile pyproject.toml --extra test --extra lint --extra cloud --universal \
+		--python-version 3.11 --fork-strategy fewest --no-annotate \
 		--custom-compile-command 'make requirements' --quiet --output-file requirements.txt

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from torchvision import ops
 
 from benchmarks import torch_dance
-from benchmarks.common import Case, Setting, first_rate, our_step, random_boxes
+from benchmarks.common import Case, Setting, first_rate, onnx_scores, our_step, random_boxes
 from ovwsod_jax import settings
 from ovwsod_jax.dance.batches import Batch
 from ovwsod_jax.dance.examples import make_supervision, make_view
@@ -91,6 +91,13 @@ def dance_infer(setting: Setting) -> Case:
     )
 
 
+def dance_onnx(setting: Setting) -> Case:
+    (_, method, params), (pixels, _, proposals) = _model(), _image(setting, 0)
+    boxes = proposals.boxes.astype(np.float32)
+    ours = onnx_scores(method.servable(params, False), image=pixels, proposals=boxes)
+    return dance_infer(setting)._replace(ours=ours)
+
+
 def _pooling_inputs(setting: Setting, stride: int, channels: int, count: int) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
     shape = (setting.size[0] // stride - 1, setting.size[1] // stride - 1, channels)
@@ -141,6 +148,7 @@ def nms_per_class(setting: Setting) -> Case:
 _CASES: dict[str, Callable[[Setting], Case]] = {
     "dance_train": dance_train,
     "dance_infer": dance_infer,
+    "dance_onnx": dance_onnx,
     "roi_pool": roi_pool_forward,
     "roi_align": functools.partial(_roi_align, backward=False),
     "roi_align_backward": functools.partial(_roi_align, backward=True),

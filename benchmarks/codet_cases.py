@@ -9,13 +9,14 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from benchmarks import torch_codet
-from benchmarks.common import Case, Setting, first_rate, our_step, random_boxes
+from benchmarks.common import Case, Setting, first_rate, onnx_scores, our_step, random_boxes
 from ovwsod_jax import settings
 from ovwsod_jax.codet import inference, model, objective, start
 from ovwsod_jax.codet.examples import Boxed, Captioned, View, make_truth, make_view
 from ovwsod_jax.codet.network import Network
 from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.embeddings import unit_rows
+from ovwsod_jax.engine import method as methods
 from ovwsod_jax.engine.mesh import compute_dtype, per_image, place, shard
 
 _OBJECTS, _CLASSES, _BASE, _CONCEPTS = 7, 80, 48, 634
@@ -91,4 +92,15 @@ def infer(setting: Setting) -> Case:
     return Case(lambda: detect(*inputs).scores, theirs)
 
 
-CASES = {"codet_detection": detection_step, "codet_caption": caption_step, "codet_infer": infer}
+def onnx(setting: Setting) -> Case:
+    (config, _, params), (view,) = _model(), _views(1, setting.or_else((800, 1067), 1).size)
+    servable = methods.create(config, ()).servable(params, False)
+    return infer(setting)._replace(ours=onnx_scores(servable, image=view.image))
+
+
+CASES = {
+    "codet_detection": detection_step,
+    "codet_caption": caption_step,
+    "codet_infer": infer,
+    "codet_onnx": onnx,
+}

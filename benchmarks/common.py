@@ -11,7 +11,9 @@ from ml_collections import ConfigDict
 
 from ovwsod_jax.engine import optimizer
 from ovwsod_jax.engine.mesh import place, shard
+from ovwsod_jax.engine.method import Servable
 from ovwsod_jax.engine.step import Loss, State, make_step
+from ovwsod_jax.serving import runtime
 
 
 class Setting(NamedTuple):
@@ -63,6 +65,16 @@ def our_step(
         return metrics["loss"]
 
     return step
+
+
+def onnx_scores(servable: Servable, **inputs: np.ndarray) -> Callable[[], np.ndarray]:
+    """Each call runs the exported file on the CPU, at the size of the image that it is given."""
+    from ovwsod_jax.exporting import graph
+
+    sides = sorted(inputs["image"].shape[:2])
+    model = graph.build(servable._replace(sides=sides), []).SerializeToString()
+    session = runtime.session(model, "cpu")
+    return lambda: session.run(["scores"], inputs)[0]
 
 
 def first_rate(config: ConfigDict) -> float:

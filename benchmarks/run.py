@@ -68,7 +68,11 @@ def measure(case: Case, on_gpu: bool, repeats: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--json", type=Path, help="write the rows to this file")
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=CASES,
+    )
     parser.add_argument("--size", nargs=2, type=int, metavar=("H", "W"))
     parser.add_argument("--proposals", type=int, default=2000, help="for DANCE and the operations")
     parser.add_argument("--batch", type=int, help="images in a training step")
@@ -88,7 +92,7 @@ def main() -> None:
     print(f"{'':20}{'ours, s':>10}{'PyTorch, s':>12}{'speed-up':>10}{'difference':>12}")
 
     rows = []
-    for name in args.only:
+    for name in args.only or [name for name in CASES if not (on_gpu and "onnx" in name)]:
         row = measure(CASES[name](setting), on_gpu, args.repeats or (30 if on_gpu else 5))
         ours, theirs = row["ours_s"], row["baseline_s"]
         print(f"{name:20}{ours:10.4f}{theirs:12.4f}{theirs / ours:9.2f}x{row['difference']:12.0e}")

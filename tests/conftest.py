@@ -7,6 +7,7 @@ import pytest
 
 from tests import support
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 

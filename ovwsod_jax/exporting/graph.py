@@ -123,6 +123,8 @@ def build(servable: Servable, classes: Sequence[str]) -> onnx.ModelProto:
         graph.ClearField(field)
         getattr(graph, field).extend(items)
     graph.ClearField("value_info")
+    for unused in [tensor for tensor in graph.initializer if tensor.name not in used]:
+        graph.initializer.remove(unused)
     for name, value in _constants(servable).items():
         if name in used:
             graph.initializer.append(onnx.numpy_helper.from_array(value, name))

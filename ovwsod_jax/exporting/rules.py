@@ -3,6 +3,7 @@
 A rule takes the equation and its inputs, and gives the result, or None to leave it to jax2onnx.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import export, lax
 from jaxtyping import Array
 from onnx import TensorProto
 
-from ovwsod_jax.exporting.nodes import Op, nodes
+from ovwsod_jax.exporting.nodes import Op, node, nodes
 
 
 def _with_numbers(
@@ -55,15 +56,19 @@ def _broadcast(equation: Any, x: Array) -> Array:
 
 
 def _product(equation: Any, x: Array, y: Array) -> Array | None:
-    """A dense layer as MatMul, which is what onnxruntime quantises, and on a map too."""
-    numbers, out = equation.params["dimension_numbers"], equation.outvars[0].aval
-    if (
-        numbers != (((x.ndim - 1,), (0,)), ((), ()))
-        or y.ndim != 2
-        or {x.dtype, y.dtype} != {out.dtype}
-    ):
+    """`tensordot` as one MatMul, which onnxruntime runs fastest and can quantise."""
+    (ours, theirs), (batch, _) = equation.params["dimension_numbers"]
+    out, count = equation.outvars[0].aval, len(ours)
+    is_plain = (tuple(ours), tuple(theirs)) == (
+        tuple(range(x.ndim - count, x.ndim)),
+        tuple(range(count)),
+    )
+    if batch or not is_plain or {x.dtype, y.dtype} != {out.dtype}:
         return None
-    return nodes(lambda op, x, y: op("MatMul", x, y), x, y, shape=out.shape)
+    inner = math.prod(y.shape[:count])
+    x = lax.reshape(x, (math.prod(x.shape[:-count]), inner))
+    y = lax.reshape(y, (inner, math.prod(y.shape[count:])))
+    return lax.reshape(node("MatMul", x, y, shape=(x.shape[0], y.shape[1])), out.shape)
 
 
 RULES: dict[str, Callable[..., Array | None]] = {

@@ -23,33 +23,35 @@ _ERRORS_ONLY = 3
 
 def onnxruntime() -> ModuleType:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise UserError('ONNX needs the extra "onnx": pip install "ovwsod_jax[onnx]"') from error
+    import onnxruntime
+
     return onnxruntime
+
+
+def session(model: Path | bytes, platform: str | None) -> Any:
+    runtime = onnxruntime()
+    has_gpu = "CUDAExecutionProvider" in runtime.get_available_providers()
+    if platform == "tpu" or (platform == "gpu" and not has_gpu):
+        raise UserError(f"onnxruntime cannot use the platform {platform!r} here")
+    providers = ["CUDAExecutionProvider"] * (has_gpu and platform != "cpu")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = cores(), _ERRORS_ONLY
+    # Spinning threads would take the cores from the decoding and the search of the next image.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return runtime.InferenceSession(model, options, [*providers, "CPUExecutionProvider"])
 
 
 class OnnxModel:
     def __init__(self, path: Path, platform: str | None = None) -> None:
-        runtime = onnxruntime()
         if not path.is_file():
             raise UserError(f"there is no file {path}")
-        has_gpu = "CUDAExecutionProvider" in runtime.get_available_providers()
-        if platform == "tpu" or (platform == "gpu" and not has_gpu):
-            raise UserError(f"onnxruntime cannot use the platform {platform!r} here")
-        providers = ["CUDAExecutionProvider"] * (has_gpu and platform != "cpu")
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = cores(), _ERRORS_ONLY
-        # Spinning threads would take the cores from the decoding and the search of the next image.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
-            self._session = runtime.InferenceSession(
-                fetched(path), options, [*providers, "CPUExecutionProvider"]
-            )
+            self._session = session(fetched(path), platform)
             metadata = self._session.get_modelmeta().custom_metadata_map
             self.classes: Sequence[str] = tuple(json.loads(metadata["labels"]))
             self._search = json.loads(metadata.get("search", "null"))
+        except UserError:
+            raise
         except Exception as error:  # onnxruntime's errors share no base class.
             raise UserError(
                 f"{path} is not a file that `export` wrote: {first_line(error)}"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from data_prep import split_ovcoco
+from tests.acceptance import onnx_scores
 from tests.support import assert_trees_close, final_params, logged, losses, run_main, scores, train
 
 pytestmark = pytest.mark.acceptance
@@ -42,6 +43,7 @@ def test_codet_small_on_real_captions(coco, real_data, tmp_path):
     novel, base, seconds = found["AP50_novel"], found["AP50_base"], time.monotonic() - start
     print(f"codet_small: {novel:.1f} novel and {base:.1f} base AP50, {seconds:.0f} s")
     assert novel > 5 and base > 5
+    assert abs(onnx_scores.gap(tmp_path / "run")) < 0.3
     photos = sorted((real_data / "coco/val2017").iterdir())[:8]
     options = f"--workdir={tmp_path / 'run'}", f"--out={tmp_path}", "--vocabulary=a person,red bus"
     run_main("predict", *options, *photos)

@@ -1,7 +1,6 @@
 """Whole runs with real weights, from an empty cache."""
 
 import json
-import shutil
 import subprocess
 import sys
 import time
@@ -9,6 +8,7 @@ import time
 import numpy as np
 import pytest
 
+from tests.acceptance import onnx_scores
 from tests.support import MAIN, assert_trees_close, final_params, logged, losses, scores, train
 
 pytestmark = pytest.mark.acceptance
@@ -35,6 +35,7 @@ def test_dance_small_on_voc(voc_lists, tmp_path):
     seconds, found = time.monotonic() - start, scores(workdir)
     print(f"dance_small: {found['mAP']:.1f} mAP, {found['CorLoc']:.1f} CorLoc, {seconds:.0f} s")
     assert found["mAP"] >= 45 and seconds < 25 * 60
+    assert abs(onnx_scores.gap(workdir)) < 0.3
 
 
 def test_dance_voc07_learns_at_full_width(voc_lists, cache, tmp_path):
@@ -72,15 +73,29 @@ def test_never_slower_than_pytorch(tmp_path):
     script = MAIN.parent / "benchmarks/run.py"
     subprocess.run([sys.executable, script, f"--json={tmp_path / 'rows.json'}"], check=True)
     rows = json.loads((tmp_path / "rows.json").read_text())
-    assert len(rows) == 9
+    assert len(rows) == 11
     assert [row["name"] for row in rows if row["ours_s"] > row["baseline_s"]] == []
 
 
-def test_the_wheel_holds_one_package_with_its_configs(tmp_path):
-    pip = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, MAIN.parent]
-    subprocess.run(pip, check=True)
-    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "wheel", "zip")
-    assert [p.name for p in (tmp_path / "wheel").iterdir() if "dist-info" not in p.name] == [
-        "ovwsod_jax"
-    ]
-    assert (tmp_path / "wheel/ovwsod_jax/configs/dance_small.py").is_file()
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_package_without_pins(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    address = f"git+{MAIN.parent.as_uri()}"
+    if source == "wheel":
+        pip = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, MAIN.parent]
+        subprocess.run(pip, check=True)
+        address = next(tmp_path.glob("*.whl")).as_uri()
+    (empty := tmp_path / "empty").mkdir()
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+
+    def run(program, *arguments):
+        line = [tmp_path / "venv/bin" / program, *arguments]
+        return subprocess.check_output(line, cwd=empty, text=True)
+
+    run("pip", "install", "-q", f"ovwsod_jax @ {address}")
+    output = run("ovwsod", "train", "--config=dance_quickstart", "--workdir=run")
+    assert float(output.split("test mAP: ")[1].split()[0]) >= 70
+    photo = next(tmp_path.glob("cache/**/test00000.jpg"))
+    run("ovwsod", "predict", "--workdir=run", "--out=found", photo)
+    assert json.loads((empty / "found/detections.json").read_text())[0]["score"] > 0.5
+    print(run("ovwsod", "export", "--workdir=run", "--out=model.onnx"))
