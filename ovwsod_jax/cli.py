@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
         log.propagate = False
+        warnings.filterwarnings("ignore", module="PIL")  # Of large images and odd metadata.
         # Orbax logs a traceback for each of its threads before it raises the error itself.
         logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
     try:
@@ -117,7 +119,19 @@ def _parser() -> argparse.ArgumentParser:
             add("--process", type=int, metavar="I", help="with --coordinator, this one, from 0")
         if name == "predict":
             add("--out", required=True, type=Path, help="the folder for the results")
-            add("--threshold", type=float, default=0.3, help="the lowest score drawn (0.3)")
+            add(
+                "--threshold",
+                type=float,
+                default=0.3,
+                help="the lowest score drawn or labelled (0.3)",
+            )
+            add(
+                "--format",
+                action="append",
+                choices=("coco", "yolo"),
+                default=[],
+                help="also write labels so; it can be given twice",
+            )
             add("images", nargs="+", type=Path, metavar="IMAGE_OR_DIR")
         elif name == "export":
             add("--out", required=True, type=as_path, help="the .onnx file")
@@ -181,7 +195,7 @@ def _use(args: argparse.Namespace, overrides: dict[str, str]) -> None:
         from ovwsod_jax import predicting
 
         detector = Detector.load(args.workdir, overrides, args.platform)
-        predicting.run(detector, args.images, args.out, args.threshold, names)
+        predicting.run(detector, args.images, args.out, args.threshold, names, args.format)
         return
 
     from ovwsod_jax import trained

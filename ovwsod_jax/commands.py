@@ -12,6 +12,7 @@ from ovwsod_jax import hosts
 from ovwsod_jax import workdir as runs
 from ovwsod_jax.data.records import Dataset, Found, Record
 from ovwsod_jax.data.sources import read_dataset
+from ovwsod_jax.data.spelling import respelled
 from ovwsod_jax.engine import checkpoints, loop
 from ovwsod_jax.engine import mesh as meshes
 from ovwsod_jax.engine import method as methods
@@ -20,13 +21,11 @@ from ovwsod_jax.errors import UserError
 from ovwsod_jax.evaluation import scoring, voc
 from ovwsod_jax.files import as_path, write_json
 from ovwsod_jax.nets.weights import Params
+from ovwsod_jax.report.gathering import Evaluation, write_report
 from ovwsod_jax.serving import outputs
 from ovwsod_jax.serving.drawing import THRESHOLD
 
 _log = logging.getLogger(__name__)
-
-_HEADLINES: tuple[str, ...] = ("mAP", "AP", "AP50", "AP50_base", "AP50_novel", "APr", "CorLoc")
-_HEADLINES += ("mask_AP", "mask_AP50", "mask_APr")
 
 
 def prepare(config: ConfigDict, platform: str | None = None) -> None:
@@ -39,7 +38,7 @@ def prepare(config: ConfigDict, platform: str | None = None) -> None:
 def train(
     config: ConfigDict, workdir: Path, platform: str | None = None, profiled: range = range(0)
 ) -> dict[str, float]:
-    """Prepares what is missing, trains or resumes, and evaluates if `data.eval` is set."""
+    """Prepares what is missing, trains or resumes, evaluates on any `data.eval`, and reports."""
     mesh = meshes.start(config, platform)
     meshes.check_batch_size(config.train.batch_size, mesh)
     run, splits = _read_splits(config)
@@ -50,7 +49,11 @@ def train(
             step = checkpoints.latest_step(workdir)
             _log.info("stopped by SIGTERM after step %s; the same command continues", step)
             return {}
-        return _evaluate(method, run, mesh, workdir, splits) if "eval" in splits else {}
+        params = checkpoints.restore_params(workdir, checkpoints.needed_step(workdir))
+        result = _evaluate(method, run, params, mesh, workdir, splits) if "eval" in splits else None
+        local = meshes.local(mesh)
+        hosts.first(lambda: write_report(workdir, run, method, params, local, splits, result))
+        return result.scores if result else {}
 
 
 def evaluate(
@@ -61,7 +64,7 @@ def evaluate(
     if not config.data.eval:
         raise UserError("there is nothing to evaluate on; pass --config.data.eval=<a data set>")
     mesh = meshes.start(config, platform)
-    checkpoints.needed_step(workdir)
+    params = checkpoints.restore_params(workdir, checkpoints.needed_step(workdir))
     splits = {"eval": _read_eval(run)}
     if config.eval.corloc:
         try:
@@ -74,7 +77,7 @@ def evaluate(
             _log.warning("no CorLoc: %s", error)
     method = methods.create(config, run.classes)
     _prepare(method, splits)
-    return _evaluate(method, run, mesh, workdir, splits)
+    return _evaluate(method, run, params, mesh, workdir, splits).scores
 
 
 def _read_splits(config: ConfigDict) -> tuple[runs.Run, dict[str, Dataset]]:
@@ -88,6 +91,7 @@ def _read_splits(config: ConfigDict) -> tuple[runs.Run, dict[str, Dataset]]:
 def _read_eval(run: runs.Run) -> Dataset:
     source = run.config.data.eval
     dataset = read_dataset(source, as_path(run.config.data.cache))
+    dataset = respelled(dataset, run.classes)
     classes = _eval_classes(run, dataset)
     unknown = ", ".join(sorted(set(dataset.classes) - set(classes)))
     if not dataset.read_objects:
@@ -126,10 +130,14 @@ def _detect(
 
 
 def _evaluate(
-    method: Method, run: runs.Run, mesh: Mesh, workdir: Path, splits: dict[str, Dataset]
-) -> dict[str, float]:
+    method: Method,
+    run: runs.Run,
+    params: Params,
+    mesh: Mesh,
+    workdir: Path,
+    splits: dict[str, Dataset],
+) -> Evaluation:
     settings, dataset, trained_on = run.config.eval, splits["eval"], splits.get("train")
-    params = checkpoints.restore_params(workdir, checkpoints.needed_step(workdir))
     classes = _eval_classes(run, dataset)
     if run.base_classes is not None:
         params = method.with_classes(params, method.embed(params, classes))
@@ -137,7 +145,7 @@ def _evaluate(
     if settings.corloc and trained_on and trained_on.read_objects:
         located = _detect(method, params, mesh, trained_on.tagged, "train")
 
-    def report() -> dict[str, float]:
+    def score() -> dict[str, float]:
         scores = scoring.precision(dataset, found, classes, settings.metric, settings.rounded)
         if dataset.voc_year:
             ids = [record.id for record in dataset.records]
@@ -151,7 +159,7 @@ def _evaluate(
             scores |= scoring.base_and_novel(scores, run.base_classes)
 
         write_json(workdir / "eval.json", scores)
-        for name in _HEADLINES:
+        for name in scoring.HEADLINES:
             if name in scores:
                 on = trained_on if name == "CorLoc" and trained_on else dataset
                 print(f"{on.split} {name}: {scores[name]:.1f}")
@@ -160,4 +168,4 @@ def _evaluate(
             print(f"pictures: {workdir / 'pictures'}")
         return scores
 
-    return hosts.first(report)
+    return Evaluation(hosts.first(score), found, classes)

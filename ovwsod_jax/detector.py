@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
+from ovwsod_jax.data import limits
 from ovwsod_jax.data.images import in_memory, read_size
 from ovwsod_jax.data.records import Found, Record, distinct_names
 from ovwsod_jax.errors import UserError
@@ -114,6 +115,7 @@ def names_in(vocabulary: Sequence[str] | str) -> list[str]:
     names = distinct_names(vocabulary.split(",") if isinstance(vocabulary, str) else vocabulary)
     if not names:
         raise UserError('--vocabulary needs names between commas, as in "cat, teddy bear"')
+    limits.check(len(names), "classes", "the vocabulary")
     return names
 
 

@@ -118,8 +118,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(value, indent=indent) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
+        # A file name that is not UTF-8 reaches us as characters that UTF-8 cannot hold.
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def digest(value: Any) -> str:

@@ -56,7 +56,7 @@ def defaults() -> ConfigDict:
             model=dict(frozen=()),
             train=train,
             optimizer=optimizer,
-            eval=dict(metric="voc07", corloc=True, rounded=True, pictures=16),
+            eval=dict(metric="voc07", corloc=True, rounded=True, pictures=16, report_images=80),
             check=dict(classes=20),
         )
     )
@@ -163,8 +163,8 @@ def _check(config: ConfigDict) -> None:
     one_of(config, "eval.metric", "voc07", "voc12")
     within(config, 1, None, "train.steps train.batch_size train.log_every train.checkpoint_every")
     within(config, 1, None, "check.classes train.accumulation")
-    within(config, 0, None, "data.threads eval.pictures optimizer.rate optimizer.clip_norm")
-    within(config, 0, None, "optimizer.clip_value")
+    within(config, 0, None, "data.threads eval.pictures eval.report_images optimizer.clip_norm")
+    within(config, 0, None, "optimizer.rate optimizer.clip_value")
     within(config, 0, 1, "optimizer.warmup optimizer.drops optimizer.momentum")
     within(config, 0, 2**31 - 1, "seed")
     require(config.data.cache, "data.cache needs a folder")

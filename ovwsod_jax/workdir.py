@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 IMPORTED = "imported"
 
 _OUTPUTS = "checkpoints frozen metrics.jsonl eval.json results results.tar.gz discovered".split()
+_OUTPUTS.append("report.html")
 
 # Fields that do not change what is learnt. The training set is compared by its content instead.
 _FREE = (

@@ -73,6 +73,7 @@ def tiny(tmp_path_factory, cache):
         "train.log_every": "1",
         "train.checkpoint_every": "4",
         "eval.short_side": "84",
+        "eval.report_images": "0",
     }
 
 
@@ -106,6 +107,7 @@ def tiny_codet(tiny, tiny_clip):
             "train.proposals": "32",
             "train.regions": "16",
             "eval.short_side": "84",
+            "eval.report_images": "0",
             "eval.proposals": "32",
             "eval.score_threshold": "0",
         }

@@ -4,13 +4,14 @@ import json
 import tarfile
 import threading
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from data_prep import cc3m, download, objects365, split_ovcoco, split_ovlvis
 from ovwsod_jax.data import class_names
-from ovwsod_jax.data.records import Record
+from ovwsod_jax.data.records import Record, tidy
 from ovwsod_jax.data.sources import read_dataset
 from tests.support import write_image
 
@@ -139,7 +140,9 @@ def test_cc3m(tmp_path, capsys, header, name):
     files[4].write_bytes(files[4].read_bytes()[:900])
     cc3m.main([str(source), str(tmp_path / "images")])
     assert "2 images; skipped 1 missing and 2 unreadable" in capsys.readouterr().out
-    expected = [Record.of(files[i].stem, files[i], captions=[texts[i]]) for i in (0, 3)]
+    expected = [
+        replace(Record.of(files[i].stem, files[i]), captions=(tidy(texts[i]),)) for i in (0, 3)
+    ]
     files[0].unlink()  # The table alone is read.
     assert list(read_dataset(str(tmp_path / "captions.csv"), tmp_path).records) == expected
     source.write_text("Exported captions\t\n" + source.read_text())

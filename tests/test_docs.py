@@ -34,7 +34,8 @@ def test_commands_and_links_are_valid(page, monkeypatch):
         monkeypatch.setattr(cli, name, load)
     assert all(cli.main(each) == 0 for each in examples(page) if isinstance(each, list))
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / (file or page.name)).exists()
+        target = page.parent / (file or page.name)
+        assert target.exists()
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]

@@ -55,7 +55,7 @@ def index(dataset: Dataset, settings: ConfigDict, cache: Roots) -> Dataset:
     if not tagged:
         raise UserError(f"no caption of {dataset.source} mentions {lacking}")
     _report(names, tagged, len(dataset.records))
-    return Dataset(dataset.source, tuple(tagged), categories=tuple(names))
+    return Dataset(dataset.source, tuple(tagged), categories=tuple(names), skipped=dataset.skipped)
 
 
 def _find(finder: Callable[[str], Iterable[str]], records: list[Record]) -> list[tuple[str, ...]]:

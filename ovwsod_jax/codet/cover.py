@@ -1,5 +1,6 @@
 """How well discovery works: the cover rate on images with boxes, and pictures of its picks."""
 
+import collections
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,14 +17,19 @@ from ovwsod_jax.codet.inference import each_image
 from ovwsod_jax.codet.network import Network
 from ovwsod_jax.codet.rpn import Proposals
 from ovwsod_jax.codet.source import Source
+from ovwsod_jax.data.figures import Figure
 from ovwsod_jax.data.images import read_image
-from ovwsod_jax.data.records import Found, Objects, Record
+from ovwsod_jax.data.records import Dataset, Found, Objects, Record
 from ovwsod_jax.engine.mesh import per_image
 from ovwsod_jax.files import as_file_name, replacing
 from ovwsod_jax.nets.weights import CONSTANTS, Params
 from ovwsod_jax.ops.host_boxes import iou, rescale
 from ovwsod_jax.serving.drawing import draw
 
+LEGEND = (
+    "Blue is the region that discovery picks for the word, in images whose captions have it. "
+    "Its share is how much of the lesson that region gets."
+)
 _SHOWN, _TILE = 6, (256, 192)
 
 
@@ -80,6 +86,16 @@ def rate(name: str, found: Sequence[Pick], read_objects: Callable[[Record], Obje
         boxes, names, *_ = usable(read_objects(record), record.size)
         hits += bool((iou(box, boxes[np.array(names, str) == name]) > 0.5).any())
     return 100 * hits / len(found)
+
+
+def commonest(captions: Dataset, classes: Sequence[str], count: int) -> list[str]:
+    """The concepts to show: those among the `classes` first, and then by their images."""
+    images = collections.Counter(tag for record in captions.records for tag in record.tags)
+    return sorted(images, key=lambda name: (name not in classes, -images[name], name))[:count]
+
+
+def figure(pick: Pick) -> Figure:
+    return Figure(pick.record, f"share {pick.share:.2f}", {"found": pick.box[None]})
 
 
 def write_picture(folder: Path, name: str, found: Sequence[Pick]) -> None:

@@ -21,6 +21,7 @@ from ovwsod_jax.codet.vocabulary import Vocabulary, same_width
 from ovwsod_jax.data.cache import Store, roots
 from ovwsod_jax.data.embeddings import unit_rows
 from ovwsod_jax.data.features import FeatureStore
+from ovwsod_jax.data.figures import Explanation, take_turns
 from ovwsod_jax.data.records import Dataset, Found, Record
 from ovwsod_jax.engine.mesh import compute_dtype, per_image
 from ovwsod_jax.engine.method import Method, Servable, Stage, Term
@@ -157,6 +158,22 @@ class Codet:
             canvas=int(source.extent(np.array([config.data.long_side]))[0]) if fixed else 0,
             embeddings=table if open_vocabulary else None,
         )
+
+    def explain(self, params: Params, mesh: Mesh, images: int, detect: bool) -> Explanation:
+        boxed, captions = self._datasets["train"], self._datasets.get("captions")
+        records = take_turns(boxed.records, boxed.classes, images if detect else 0)
+        found = self.predict(params, mesh, records, "train") if records else ()
+        figures = {}
+        if captions and images:
+            names = cover.commonest(captions, self._classes, images // 4 + 1)
+            rows = params[CONSTANTS]["concepts"][list(map(captions.classes.index, names))]
+            source = self._source(take_turns(captions.records, names, images), "captions")
+            inputs = self.network(params), self.with_classes(params, rows), mesh, source, names
+            figures = {
+                name: list(map(cover.figure, own))
+                for name, own in cover.picks(self._config, *inputs)
+            }
+        return Explanation(cover.LEGEND, figures, [], [(records[i], each) for i, each in found])
 
     def inspect(
         self, params: Params, mesh: Mesh, dataset: Dataset, workdir: Path

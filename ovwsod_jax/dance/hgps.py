@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import ndimage
 
+from ovwsod_jax.data.images import Size
 from ovwsod_jax.data.proposals import Proposals
 from ovwsod_jax.ops.host_boxes import area, iou
 
@@ -39,21 +40,30 @@ class Hgps:
     min_share: float = 0.0
 
     def __call__(
-        self, proposals: Proposals, heatmaps: Iterable[tuple[int, Float[np.ndarray, "H W"]]]
+        self,
+        proposals: Proposals,
+        heatmaps: Iterable[tuple[int, Float[np.ndarray, "H W"]]],
+        size: Size | None = None,
     ) -> Proposals:
-        """Adds the regions' own boxes and the clusters, and sorts by falling objectness."""
+        """Adds the regions' own boxes and the clusters, and sorts by falling objectness.
+
+        `size` is the image's, if the heatmaps are smaller.
+        """
         boxes = proposals.boxes
         clusters: list[tuple[int, np.ndarray]] = []
         for label, heat in heatmaps:
-            known = boxes
-            for outline, cores in self._regions(heat):
-                seeds = self._enlarged(cores, heat.shape) if len(cores) > 1 else outline[None]
+            known, room = boxes, size or heat.shape
+            for small in self._regions(heat):
+                outline, cores = (
+                    each * (room[::-1] * 2) // (heat.shape[::-1] * 2) for each in small
+                )
+                seeds = self._enlarged(cores, room) if len(cores) > 1 else outline[None]
                 new = ~(seeds[:, None] == known).all(axis=2).any(axis=1)
                 boxes = np.concatenate([boxes, seeds[new]])
                 if not len(cores):
                     clusters.append((label, np.flatnonzero((boxes == outline).all(axis=1))[:1]))
                     continue
-                limit = self._enlarged(outline[None], heat.shape)
+                limit = self._enlarged(outline[None], room)
                 members = _inside(cores[:, None], boxes) & _inside(boxes, limit)
                 # A shared proposal goes to the core it fits best, even one it does not contain.
                 owned = iou(seeds[:, None], boxes).argmax(axis=0) == np.arange(len(cores))[:, None]

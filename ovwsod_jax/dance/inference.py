@@ -91,10 +91,12 @@ class Predictor:
 
     def __call__(self, prepared: Prepared, coarse: bool = False) -> Iterator[tuple[int, Found]]:
         for group, regions in self.regions(prepared, coarse):
-            found = jax.device_get(self.select(None, shard(stack(regions), self._mesh)))
-            for row, index in enumerate(group):
-                detections = jax.tree.map(operator.itemgetter(row), found)
-                yield index, Found.of(detections, regions[row].size, prepared.records[index])
+            for index, own, found in zip(group, regions, self.found(regions), strict=False):
+                yield index, Found.of(found, own.size, prepared.records[index])
+
+    def found(self, regions: Sequence[Regions]) -> list[Detections]:
+        found = jax.device_get(self.select(None, shard(stack(regions), self._mesh)))
+        return [jax.tree.map(operator.itemgetter(row), found) for row in range(len(regions))]
 
     def regions(
         self, prepared: Prepared, coarse: bool = False

@@ -13,13 +13,14 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from ovwsod_jax import trained
-from ovwsod_jax.dance import model, prepare
+from ovwsod_jax.dance import explaining, model, prepare
 from ovwsod_jax.dance.batches import Batch, TrainingBatches, vote_weights
 from ovwsod_jax.dance.examples import View, make_supervision, make_view
 from ovwsod_jax.dance.inference import Predictor, score, select
 from ovwsod_jax.dance.losses import Ratio, image_losses
 from ovwsod_jax.dance.settings import check
 from ovwsod_jax.dance.teachers import Voting, pseudo_boxes
+from ovwsod_jax.data.figures import Explanation
 from ovwsod_jax.data.images import scaled_size
 from ovwsod_jax.data.proposals import Proposals
 from ovwsod_jax.data.records import Dataset, Found, Record
@@ -162,6 +163,10 @@ class Dance:
         # The pools of the convolutional backbones need some pixels to leave a map at all.
         least = 1 if multiple > 1 else 2 * network.backbone.stride
         return Servable(detect, sides, multiple, multiple, least, 0, *proposals)
+
+    def explain(self, params: Params, mesh: Mesh, images: int, detect: bool) -> Explanation:
+        inputs = self.network(params), params, mesh, self._prepared["train"], self._classes
+        return explaining.explain(self._config, *inputs, images)
 
     def inspect(
         self, params: Params, mesh: Mesh, dataset: Dataset, workdir: Path

@@ -14,7 +14,7 @@ from ovwsod_jax.dance.heatmaps import Learner, Recipe
 from ovwsod_jax.dance.hgps import Hgps
 from ovwsod_jax.data.cache import Entry, Roots, Store, roots
 from ovwsod_jax.data.features import FeatureStore
-from ovwsod_jax.data.images import read_image
+from ovwsod_jax.data.images import read_image, scaled_size
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.data.proposal_files import open_proposals, source_digest
 from ovwsod_jax.data.proposals import Proposals, selective_search
@@ -24,9 +24,10 @@ from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import as_path, file_digest
 from ovwsod_jax.pickles import read_columns, row_of
 
+_LONGEST_HEATMAP = 1536
 _log = logging.getLogger(__name__)
 
-# An image's heatmaps at its own size, by class in visiting order.
+# An image's heatmaps at its own size, unless that is very large, by class in visiting order.
 _Heatmaps = Callable[[Record], list[tuple[int, np.ndarray]]]
 
 
@@ -37,6 +38,7 @@ class Prepared(NamedTuple):
     boxes: Store
     features: Store | None = None
     clustered: bool = True
+    heatmaps: Store | None = None
 
     def proposals(self, record: Record) -> Proposals:
         stored = Proposals(**self.boxes[record])
@@ -49,14 +51,15 @@ def for_training(config: ConfigDict, dataset: Dataset, classes: Sequence[str]) -
     if config.model.teacher != "clusters":
         return Prepared(records, boxes, _model_features(config, records), clustered=False)
     given = config.proposals.train_file and any(len(boxes[r]["cluster_classes"]) for r in records)
+    heatmaps = None
     if given:
         _log.info("clusters: using those in %s", config.proposals.train_file)
         for record in records:
             labels = boxes[record]["cluster_classes"]
             _check_classes(labels, record, classes, config.proposals.train_file)
     else:
-        boxes = _clusters(config, dataset, classes, boxes)
-    return Prepared(records, boxes, _model_features(config, records))
+        boxes, heatmaps = _clusters(config, dataset, classes, boxes)
+    return Prepared(records, boxes, _model_features(config, records), heatmaps=heatmaps)
 
 
 def for_evaluation(config: ConfigDict, dataset: Dataset) -> Prepared:
@@ -106,27 +109,32 @@ def _model_features(config: ConfigDict, records: Sequence[Record]) -> Store | No
     ).extract(records)
 
 
-def _clusters(config: ConfigDict, dataset: Dataset, classes: Sequence[str], boxes: Store) -> Store:
+def _clusters(
+    config: ConfigDict, dataset: Dataset, classes: Sequence[str], boxes: Store
+) -> tuple[Store, Store | None]:
+    """With the heatmaps, if those are learnt here."""
     source = _given_heatmaps if config.heatmaps.file else _learnt_heatmaps
-    heatmaps_digest, open_heatmaps = source(config, dataset, classes)
+    heatmaps_digest, open_heatmaps, learnt = source(config, dataset, classes)
     hgps = Hgps(**config.hgps.to_dict())
 
     def cluster(missing: list[Record]) -> Iterator[Entry]:
         heatmaps = open_heatmaps()
-        return prefetch(lambda r: hgps(Proposals(**boxes[r]), heatmaps(r))._asdict(), missing)
+        return prefetch(
+            lambda r: hgps(Proposals(**boxes[r]), heatmaps(r), r.size)._asdict(), missing
+        )
 
     inputs = {"proposals": boxes.digest, "heatmaps": heatmaps_digest, "classes": list(classes)}
     settings = {"version": 1} | inputs | config.hgps.to_dict()
     store = Store[Record](
         roots(config.data), "clusters", settings, lambda r: (r.id, r.digest, r.tags)
     )
-    return store.fill(dataset.tagged, cluster)
+    return store.fill(dataset.tagged, cluster), learnt
 
 
 def _learnt_heatmaps(
     config: ConfigDict, dataset: Dataset, classes: Sequence[str]
-) -> tuple[str, Callable[[], _Heatmaps]]:
-    """The key of the heatmaps, and a function that makes them if they are missing."""
+) -> tuple[str, Callable[[], _Heatmaps], Store | None]:
+    """The key of the heatmaps, a function that makes them if they are missing, and their store."""
     everywhere = sorted(set(classes).intersection(*(record.tags for record in dataset.records)))
     if everywhere:
         problem = f"every image of {dataset.source} is tagged {', '.join(everywhere)}"
@@ -155,19 +163,21 @@ def _learnt_heatmaps(
     def read(record: Record) -> list[tuple[int, np.ndarray]]:
         entry = store[record]
         maps = (Image.fromarray(heat.astype(np.float32)) for heat in entry["maps"])
-        resized = (heat.resize(record.size[::-1], Image.Resampling.BILINEAR) for heat in maps)
+        side = min(max(record.size), _LONGEST_HEATMAP)
+        size = record.size if side == max(record.size) else scaled_size(record.size, side, side)
+        resized = (heat.resize(size[::-1], Image.Resampling.BILINEAR) for heat in maps)
         return list(zip(entry["classes"].tolist(), map(np.asarray, resized), strict=True))
 
     def open_heatmaps() -> _Heatmaps:
         store.fill(dataset.tagged, learn)
         return read
 
-    return store.digest, open_heatmaps
+    return store.digest, open_heatmaps, store
 
 
 def _given_heatmaps(
     config: ConfigDict, dataset: Dataset, classes: Sequence[str]
-) -> tuple[str, Callable[[], _Heatmaps]]:
+) -> tuple[str, Callable[[], _Heatmaps], Store | None]:
     """As `_learnt_heatmaps`, for the authors' <set>_cams_d2.pkl."""
     path = as_path(config.heatmaps.file)
 
@@ -178,7 +188,7 @@ def _given_heatmaps(
         _check_classes(np.array(list(maps), int), record, classes, path)
         return [(int(label), np.asarray(heat)) for label, heat in maps.items()]
 
-    return file_digest(path), lambda: functools.partial(read, read_columns(path, "cams"))
+    return file_digest(path), lambda: functools.partial(read, read_columns(path, "cams")), None
 
 
 def _check_classes(

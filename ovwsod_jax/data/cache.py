@@ -80,15 +80,22 @@ class Store(Generic[Item]):
     def __getitem__(self, item: Item) -> dict[str, np.ndarray]:
         return safetensors.numpy.load(self._read(self.key(item)))
 
+    def __contains__(self, item: Item) -> bool:
+        return self.key(item) in self._index
+
     def key(self, item: Item) -> str:
         return digest(self._key(item))
 
     def fill(
-        self, items: Sequence[Item], compute: Callable[[list[Item]], Iterable[Entry]]
+        self,
+        items: Sequence[Item],
+        compute: Callable[[list[Item]], Iterable[Entry]],
+        quiet: bool = False,
     ) -> "Store[Item]":
         """Computes the entries that are missing, if any. `compute` yields them in order.
 
-        Every process must call this. Each computes a share, which may be empty.
+        Every process must call this. Each computes a share, which may be empty. A `quiet`
+        store is housekeeping: it is not logged, and not packed.
         """
         keyed = {self.key(item): item for item in items}
 
@@ -105,10 +112,11 @@ class Store(Generic[Item]):
             return True
 
         if not make(hosts.count()):
-            _log.info("%s: all %d %s are cached", self.kind, len(keyed), self.unit)
+            level = logging.DEBUG if quiet else logging.INFO
+            _log.log(level, "%s: all %d %s are cached", self.kind, len(keyed), self.unit)
         elif hosts.count() > 1 and make(1):
             _log.warning("each host made all the %s, since data.cache is not shared", self.kind)
-        for watcher in _watchers:
+        for watcher in () if quiet else _watchers:
             watcher(self, items)
         return self
 

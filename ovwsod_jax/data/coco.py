@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ovwsod_jax.data import masks
+from ovwsod_jax.data import limits, masks
 from ovwsod_jax.data.records import (
     Dataset,
     Federation,
     Objects,
     Record,
     read_text,
-    records_of,
     tidy,
 )
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import absolute, folders_in, in_bucket, is_file
+
+_TRIED = 20
 
 
 class Entry(NamedTuple):
@@ -39,12 +40,14 @@ def read_coco(path: Path) -> Dataset:
     entries, categories = parse(content, path)
     if not entries:
         return Dataset(path, ())
-    folder = image_folder(path, entries[0].file_name)
+    folder = image_folder(
+        path, *(entry.file_name for entry in entries[:: len(entries) // _TRIED + 1])
+    )
 
     def record(entry: Entry) -> Record:
         image, (_, names, crowd, *_) = folder / entry.file_name, entry.objects
         tags = [name for name, many in zip(names, crowd, strict=True) if not many] + entry.mentions
-        return Record.of(image.stem, image, tags, entry.captions, entry.mentions)
+        return Record.listed(image, tags, entry.captions, entry.mentions)
 
     objects = {folder / entry.file_name: entry.objects for entry in entries}
     if len(objects) < len(entries):
@@ -58,7 +61,7 @@ def read_coco(path: Path) -> Dataset:
         entries, _ = parse(read_json(path), path, with_masks=True)
         return {folder / entry.file_name: entry.objects.masks for entry in entries}
 
-    records, federation = records_of(record, entries, objects), _federation(content, path)
+    records, federation = tuple(map(record, entries)), _federation(content, path)
     return Dataset(
         path,
         records,
@@ -73,7 +76,9 @@ def read_coco(path: Path) -> Dataset:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise UserError(f"{path} is not readable JSON: it is nested too deeply") from error
+    except ValueError as error:
         raise UserError(f"{path} is not readable JSON: {error}") from error
     if not isinstance(content, dict) or not isinstance(content.get("images"), list):
         raise UserError(f'{path} is not a COCO file: it has no list named "images"')
@@ -101,6 +106,7 @@ def parse(
         entries = []
         for id, row in images.items():
             where = f"image {id}"
+            limits.check(len(objects[id]), "objects", f"{path}, {where},")
             boxes, labels, crowd, areas, shapes = (
                 zip(*objects[id], strict=True) if objects[id] else [()] * 5
             )
@@ -147,8 +153,8 @@ def _federation(content: dict[str, Any], path: Path) -> Federation | None:
         raise UserError(f"{path}: {error}") from error
 
 
-def image_folder(path: Path, file_name: str) -> Path:
-    """Where a file's images lie, told by one of them.
+def image_folder(path: Path, *names: str) -> Path:
+    """Where a file's images lie, told by any of these.
 
     `annotations/instances_val2017.json` means `val2017/`. Failing that they are beside the file or
     above it, or in the one folder at either place that has them.
@@ -157,20 +163,17 @@ def image_folder(path: Path, file_name: str) -> Path:
     roots = [here, here / "images", here.parent / "images", here.parent]
     below = [each for root in roots for each in folders_in(root)]
     named = [f for f in below if re.search(rf"(?<![^\W_]){re.escape(f.name)}(?![^\W_])", path.stem)]
-    for folder in sorted(named, key=lambda f: -len(f.name)) + roots:
-        if is_file(folder / file_name):
-            return folder
-    holding = sorted(
-        {
-            folder if in_bucket(folder) else folder.resolve()
-            for folder in below
-            if is_file(folder / file_name)
-        }
-    )
+
+    def holds(folder: Path) -> bool:
+        return any(is_file(folder / name) for name in names)
+
+    for folder in filter(holds, sorted(named, key=lambda f: -len(f.name)) + roots):
+        return folder
+    holding = sorted({f if in_bucket(f) else f.resolve() for f in below if holds(f)})
     if len(holding) > 1:
-        raise UserError(f"{path}: both {holding[0]} and {holding[1]} hold {file_name}")
+        raise UserError(f"{path}: both {holding[0]} and {holding[1]} hold {names[0]}")
     if not holding:
-        raise UserError(f"{path}: there is no image {file_name} in or below {here.parent}")
+        raise UserError(f"{path}: there is no image {names[0]} in or below {here.parent}")
     return holding[0]
 
 

@@ -2,19 +2,36 @@
 
 import contextlib
 import io
+import struct
 from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import UInt8
 from PIL import ExifTags, Image, ImageOps
 
+from ovwsod_jax.data import limits
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import Bytes, File
 
 Size = tuple[int, int]
 Pixels = UInt8[np.ndarray, "H W 3"]
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
+SUFFIXES: tuple[str, ...] = (
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".webp",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".avif",
+)
+# HEIC needs a plug-in for Pillow. It is listed so that such photographs are not passed over unseen.
+SUFFIXES += (".jpe", ".jfif", ".ppm", ".pgm", ".heic", ".heif")
+# Pillow warns above this, and refuses twice as many. Its default refuses a phone's 200 million.
+if Image.MAX_IMAGE_PIXELS:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.MOST["pixels"] // 2)
 
 
 @contextlib.contextmanager
@@ -22,9 +39,18 @@ def _opened(path: File) -> Iterator[Image.Image]:
     try:
         with path.open("rb") as file, Image.open(file) as image:
             yield image
+    except FileNotFoundError as error:
+        raise UserError(f"there is no image {path}") from error
     except Image.UnidentifiedImageError as error:
         raise UserError(f"cannot read the image {path}: its format is not known") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except (
+        OSError,
+        SyntaxError,
+        ValueError,
+        EOFError,
+        struct.error,
+        Image.DecompressionBombError,
+    ) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"cannot read the image {path}: {cause}") from error
 
@@ -43,6 +69,13 @@ def read_image(path: File) -> Pixels:
         return _upright(image)
 
 
+def verify(path: File) -> None:
+    """Raises what `read_image` would, and for a JPEG in a fraction of the time."""
+    with _opened(path) as image:
+        image.draft("RGB", (1, 1))
+        _upright(image)
+
+
 def in_memory(image: Image.Image | np.ndarray, name: str) -> File:
     """As a file that `read_image` reads."""
     if isinstance(image, np.ndarray):
@@ -57,8 +90,10 @@ def in_memory(image: Image.Image | np.ndarray, name: str) -> File:
 
 def _upright(image: Image.Image) -> Pixels:
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    elif image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers; save it with 8 or 16 bits")
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from pycocotools import mask as coco_masks
 
+from ovwsod_jax.data import limits
 from ovwsod_jax.data.images import Size
 
 Points = Float[np.ndarray, "N 2"]
@@ -20,6 +21,7 @@ def parse(segmentation: Any) -> Mask:
     """From a COCO file. Polygons of fewer than three points have no area, and are left out."""
     if isinstance(segmentation, dict):
         (height, width), counts = map(int, segmentation["size"]), segmentation["counts"]
+        limits.check(abs(height * width), "pixels", "a mask")
         runs = {"size": [height, width], "counts": counts}
         if not isinstance(counts, str) and (sum(counts) != height * width or min(counts) < 0):
             raise ValueError(f"its mask's run lengths do not add up to {height}x{width} pixels")

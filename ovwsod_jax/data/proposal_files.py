@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ovwsod_jax.data import limits
 from ovwsod_jax.data.proposals import Proposals
 from ovwsod_jax.data.records import Dataset, Record
 from ovwsod_jax.errors import UserError
@@ -40,6 +41,7 @@ def open_proposals(path: Path, dataset: Dataset) -> Reader:
             proposals = read(record).clipped(record.size)
         except (ValueError, IndexError, KeyError, TypeError) as error:
             raise UserError(f"{path}: the entry for {record.id} is malformed: {error}") from error
+        limits.check(len(proposals.boxes), "proposals", f"{path}: {record.id}")
         if not len(proposals.boxes):
             raise UserError(f"{path} has no box inside the image {record.id}")
         return proposals

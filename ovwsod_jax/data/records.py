@@ -6,19 +6,16 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO, TypeVar
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from ovwsod_jax.data.images import Size, read_size
 from ovwsod_jax.data.masks import Mask, Runs, paste
-from ovwsod_jax.data.parallel import map_on_hosts
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import File, as_path, digest, file_digest
 from ovwsod_jax.ops.host_boxes import rescale
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,17 +38,20 @@ class Record:
     packed: File | None = None
 
     @classmethod
-    def of(
+    def listed(
         cls,
-        id: str,
         path: Path,
         tags: Iterable[str] = (),
         captions: Iterable[str] = (),
         mentions: Iterable[str] = (),
     ) -> "Record":
-        texts = tuple(text for text in map(tidy, captions) if text)
-        size, names = read_size(path), tuple(sorted(set(tags)))
-        return cls(id, str(path), size, file_digest(path), names, texts, tuple(mentions))
+        """With no size or digest, until `opening` has looked at the file."""
+        texts, names = tuple(filter(None, map(tidy, captions))), tuple(sorted(set(tags)))
+        return cls(path.stem, str(path), (0, 0), "", names, texts, tuple(mentions))
+
+    @classmethod
+    def of(cls, id: str, path: Path) -> "Record":
+        return cls(id, str(path), read_size(path), file_digest(path))
 
     @property
     def path(self) -> Path:
@@ -132,6 +132,7 @@ class Dataset:
       load_masks: Reads each image's masks, if the source has any. They take much memory.
       metrics: Whose rules score it: "voc", or "coco", which are LVIS's with a `federation`.
       voc_year: For the result files of VOC's server, such as "VOC2007".
+      skipped: What was wrong with each image that it lists but does not hold.
     """
 
     source: Path
@@ -143,6 +144,7 @@ class Dataset:
     metrics: str = "voc"
     voc_year: str = ""
     name: str = ""
+    skipped: tuple[str, ...] = ()
 
     def with_masks(self) -> "Dataset":
         """The same, with objects that have their `masks`."""
@@ -173,14 +175,6 @@ class Dataset:
     def digest(self) -> str:
         """Changes with any image or any tag, and not with where the files lie."""
         return digest([(record.digest, record.tags) for record in self.records])
-
-
-def records_of(
-    function: Callable[[Item], Record], items: Sequence[Item], paths: Iterable[Path]
-) -> tuple[Record, ...]:
-    """The record of each image. Each process makes a share, and keeps its own paths to all."""
-    made = map_on_hosts(function, items)
-    return tuple(replace(r, file=str(path)) for r, path in zip(made, paths, strict=True))
 
 
 def tidy(text: str) -> str:

@@ -1,16 +1,18 @@
 """Telling data sets apart by their path."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from ovwsod_jax import hosts
-from ovwsod_jax.data import coco, images, packs, scenes, shards, table, tfds, voc
+from ovwsod_jax.data import coco, folders, limits, packs, scenes, shards, table, tfds, voc
+from ovwsod_jax.data.opening import opened
 from ovwsod_jax.data.records import Dataset
+from ovwsod_jax.data.spelling import respelled
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import as_path
 
 _READERS = {".txt": voc.read_voc, ".json": coco.read_coco, shards.SUFFIX: packs.read_pack}
 _READERS |= dict.fromkeys(table.SUFFIXES, table.read_table)
+_SHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 def read_dataset(source: str, cache: Path) -> Dataset:
@@ -24,32 +26,17 @@ def read_dataset(source: str, cache: Path) -> Dataset:
         path = as_path(source).expanduser()
     if not all(hosts.each(path.exists)):
         raise UserError(f"the data set {source} does not exist")
-    if not (read := _READERS.get(path.suffix.lower())):
+    read = folders.read_folders if path.is_dir() else _READERS.get(path.suffix.lower())
+    if not read:
         raise UserError(
-            f"{source} is not a VOC list (.txt), a COCO file (.json), a table (.csv, .tsv, .jsonl) "
-            f"or a packed set ({shards.SUFFIX})"
+            f"{source} is not a folder, a table (.csv, .tsv, .jsonl), a VOC list (.txt), "
+            f"a COCO file (.json) or a packed set ({shards.SUFFIX})"
+            + "; save the sheet as CSV"
+            * (path.suffix.lower() in _SHEETS)
         )
-    dataset = read(path)
+    dataset = respelled(read(path))
     if not dataset.records:
         raise UserError(f"{source} lists no images")
-    return dataset
-
-
-def find_images(paths: Iterable[Path], skip_suffix: str) -> list[Path]:
-    """The given files, and the images anywhere in the given folders, each once."""
-    found: dict[Path, Path] = {}
-    for path in paths:
-        files = [path]
-        if path.is_dir():
-            files = [
-                file
-                for file in sorted(path.rglob("[!.]*"))
-                if file.suffix.lower() in images.SUFFIXES
-                and file.is_file()
-                and not file.name.endswith(skip_suffix)
-            ]
-            if not files:
-                raise UserError(f"{path} holds no images")
-        for file in files:
-            found.setdefault(file.resolve(), file)
-    return list(found.values())
+    limits.check(len(dataset.vocabulary), "classes", source)
+    dataset = opened(dataset, cache)
+    return folders.merged(dataset) if read is folders.read_folders else dataset

@@ -1,23 +1,23 @@
 """Tables of images with tags or captions, as spreadsheets and scripts save them."""
 
 import csv
-import dataclasses
 import functools
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from ovwsod_jax.data.images import Size, read_size
-from ovwsod_jax.data.parallel import map_on_hosts
 from ovwsod_jax.data.records import Dataset, Record, open_text, tidy
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import BUCKET, as_path, file_digest
+from ovwsod_jax.files import BUCKET, as_path, file_digest, is_file
 
 SUFFIXES = (".csv", ".tsv", ".jsonl")
 _HEADER_WITHIN = 20
+_FORMS: Any = ("NFC", "NFD")
 _CAPTIONS = ("caption", "captions")
 _FINGERPRINT = re.compile(r"([1-9]\d{0,5}x[1-9]\d{0,5}):([0-9a-f]{24})")
 
@@ -28,8 +28,7 @@ _Row = tuple[int, str, str, list[str], str]
 def read_table(path: Path) -> Dataset:
     """Image paths are relative to the table. An image may have several rows."""
     records: dict[str, Record] = {}
-    spellings: dict[str, str] = {}
-    folder, unopened = path.parent, []
+    folder = path.parent
     with open_text(path) as file:
         rows = _json_rows if path.suffix.lower() == ".jsonl" else _delimited_rows
         for line, name, text, texts, mark in rows(path, file):
@@ -39,28 +38,10 @@ def read_table(path: Path) -> Dataset:
                     what = "are tags" if tags else "is a caption"
                     raise UserError(f"{path}, line {line}: there {what} but no image")
                 continue
-            for tag in tags:
-                # Of several spellings the most lower-case wins, whatever the order of the rows.
-                spellings[tag.casefold()] = max(tag, spellings.get(tag.casefold(), tag))
-            image = _image(folder, name.strip().replace("\\", "/"))
-            if not (old := records.get(str(image))):
-                old = _record(image, mark)
-                if not old.digest:
-                    unopened.append((old.file, line))
-            both = (*old.tags, *tags), old.captions + captions
+            image = _image(folder, name.strip().replace("\\", "/"), mark)
+            old = records.get(str(image)) or _record(image, mark)
+            both = tuple(sorted({*old.tags, *tags})), old.captions + captions
             records[old.file] = Record(old.id, old.file, old.size, old.digest, *both)
-
-    def look(item: tuple[str, int]) -> tuple[Size, str]:
-        if not (image := as_path(item[0])).is_file():
-            raise UserError(f"{path}, line {item[1]}: there is no image {image}")
-        return read_size(image), file_digest(image)
-
-    for (key, _), (size, digest) in zip(unopened, map_on_hosts(look, unopened), strict=True):
-        records[key] = dataclasses.replace(records[key], size=size, digest=digest)
-    for key, record in records.items():
-        if record.tags:
-            names = tuple(sorted({spellings[tag.casefold()] for tag in record.tags}))
-            records[key] = dataclasses.replace(record, tags=names)
     return Dataset(path, tuple(records.values()))
 
 
@@ -69,15 +50,21 @@ def fingerprint(image: Path) -> str:
     return "{}x{}:{}".format(*read_size(image), file_digest(image))
 
 
-def _image(folder: Path, name: str) -> Path:
-    return as_path(name) if name.startswith(BUCKET) else folder / name
+def _image(folder: Path, name: str, mark: str) -> Path:
+    if name.startswith(BUCKET):
+        return as_path(name)
+    if mark or name.isascii():
+        return folder / name
+    # macOS keeps an accent apart from its letter in file names, and spreadsheets join them.
+    forms = (folder / unicodedata.normalize(form, name) for form in _FORMS)
+    return next(filter(is_file, (folder / name, *forms)), folder / name)
 
 
 def _record(image: Path, mark: str) -> Record:
     """With no size or digest, unless `mark` is a fingerprint."""
     if known := _FINGERPRINT.fullmatch(mark):
         return Record(image.stem, str(image), _size(known[1]), known[2])
-    return Record(image.stem, str(image), (0, 0), "")
+    return Record.listed(image)
 
 
 @functools.cache
@@ -151,7 +138,7 @@ def _json_rows(path: Path, file: TextIO) -> Iterator[_Row]:
                 row["image"].strip(),
                 ",".join(tags),
                 [*itertools.chain(*captions)],
-                str(row.get("fingerprint")),
+                str(row.get("fingerprint") or ""),
             )
         except (ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:
             expected = '{"image": "a.jpg", "tags": ["cat", "dog"]}, or with a "caption"'

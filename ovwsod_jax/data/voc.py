@@ -1,13 +1,16 @@
 """The PASCAL VOC layout: a list in ImageSets/Main, with JPEGImages and Annotations."""
 
 import math
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 
+from ovwsod_jax.data import limits
 from ovwsod_jax.data.images import SUFFIXES
-from ovwsod_jax.data.records import Dataset, Objects, Record, read_text, records_of
+from ovwsod_jax.data.parallel import map_on_hosts
+from ovwsod_jax.data.records import Dataset, Objects, Record, read_text
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import absolute, listed
 
@@ -31,29 +34,31 @@ def read_voc(path: Path) -> Dataset:
     ids: dict[str, None] = {}
     for number, line in enumerate(read_text(path).splitlines(), 1):
         if name := line.strip():
-            if name not in images:
-                raise UserError(f"{path}, line {number}: JPEGImages has no image named {name!r}")
+            if name not in images and re.search(r"\s-?[01]$", name):
+                raise UserError(f"{path}, line {number}: this is one class's list, not a split's")
             ids[name] = None
 
     def annotation(name: str) -> Path:
         return root / "Annotations" / f"{name}.xml"
 
     # VOC2012's test images come with XML for a few people only, which must not pass for truth.
+    present = [name for name in ids if name in images]
     annotated = {file.name.casefold() for file in listed(root / "Annotations")}
-    missing = [name for name in ids if annotation(name).name.casefold() not in annotated]
+    missing = [name for name in present if annotation(name).name.casefold() not in annotated]
     is_bare = bool(missing) and (
-        len(missing) == len(ids) or (root.name, path.stem) == ("VOC2012", "test")
+        len(missing) == len(present) or (root.name, path.stem) == ("VOC2012", "test")
     )
     if missing and not is_bare:
         raise UserError(
             f"{len(missing)} images of {path} have no annotation, such as {annotation(missing[0])}"
         )
 
-    def record(name: str) -> Record:
-        return Record.of(name, images[name], () if is_bare else _elements(annotation(name))[0])
+    def tags(name: str) -> tuple[str, ...]:
+        return () if is_bare or name not in images else _elements(annotation(name))[0]
 
+    files = (images.get(name, root / "JPEGImages" / f"{name}.jpg") for name in ids)
+    records = tuple(map(Record.listed, files, map_on_hosts(tags, list(ids))))
     read = None if is_bare else lambda record: read_objects(annotation(record.id))
-    records = records_of(record, list(ids), (images[name] for name in ids))
     return Dataset(path, records, read, voc_year=root.name)
 
 
@@ -83,6 +88,7 @@ def _elements(path: Path) -> tuple[tuple[str, ...], list[ElementTree.Element]]:
         elements = ElementTree.fromstring(path.read_bytes()).findall("{*}object")
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise UserError(f"{path} is not readable XML: {error}") from error
+    limits.check(len(elements), "objects", path)
     names = tuple(element.findtext("{*}name", "").strip() for element in elements)
     if not all(names):
         raise UserError(f"{path}, object {names.index('') + 1}: it has no <name>")

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from ml_collections import ConfigDict
 
 from ovwsod_jax import settings
+from ovwsod_jax.data.figures import Explanation
 from ovwsod_jax.data.records import Dataset, Found, Record
 from ovwsod_jax.nets.weights import Params
 from ovwsod_jax.ops.nms import Detections
@@ -138,6 +139,9 @@ class Method(Protocol):
 
     def servable(self, params: Params, open_vocabulary: bool) -> Servable:
         """What `export` traces. With `open_vocabulary`, the classes' text vectors are an input."""
+
+    def explain(self, params: Params, mesh: Mesh, images: int, detect: bool) -> Explanation:
+        """For the report, from about so many `images` of the prepared training splits."""
 
     def inspect(
         self, params: Params, mesh: Mesh, dataset: Dataset, workdir: Path

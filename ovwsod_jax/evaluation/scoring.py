@@ -4,10 +4,22 @@ import logging
 import statistics
 from collections.abc import Mapping, Sequence
 
-from ovwsod_jax.data.records import Dataset, Found
-from ovwsod_jax.evaluation import coco, voc
+import numpy as np
 
+from ovwsod_jax.data.records import Dataset, Found, Objects, Record
+from ovwsod_jax.evaluation import coco, voc
+from ovwsod_jax.ops.host_boxes import area
+
+HEADLINES: tuple[str, ...] = ("mAP", "AP", "AP50", "AP50_base", "AP50_novel", "APr", "CorLoc")
+HEADLINES += ("mask_AP", "mask_AP50", "mask_APr")
 _log = logging.getLogger(__name__)
+
+
+def objects_of(dataset: Dataset, records: Sequence[Record]) -> list[Objects]:
+    """Without empty boxes, which nothing can overlap."""
+    assert dataset.read_objects
+    each = map(dataset.read_objects, records)
+    return [own.take(np.flatnonzero(area(own.boxes) > 0)) for own in each]
 
 
 def precision(
@@ -15,7 +27,7 @@ def precision(
 ) -> dict[str, float]:
     if not dataset.read_objects:
         return {}
-    truth = [dataset.read_objects(record) for record in dataset.records]
+    truth = objects_of(dataset, dataset.records)
     if dataset.metrics == "coco":
         scores = coco.score(found, truth, classes, dataset.federation)
         return scores | _of_masks(dataset, found, classes)
@@ -25,9 +37,8 @@ def precision(
 def _of_masks(dataset: Dataset, found: Sequence[Found], classes: Sequence[str]) -> dict[str, float]:
     if found[0].masks is None or not dataset.load_masks:
         return {}
-    read = dataset.with_masks().read_objects
-    assert read
-    truth, sizes = list(map(read, dataset.records)), [record.size for record in dataset.records]
+    truth = objects_of(dataset.with_masks(), dataset.records)
+    sizes = [record.size for record in dataset.records]
     if lacking := sum(not mask for objects in truth for mask in objects.masks or ()):
         _log.warning("masks are not scored: %d objects of %s have none", lacking, dataset.source)
         return {}
@@ -39,8 +50,7 @@ def corloc(
     dataset: Dataset, found: Sequence[Found], classes: Sequence[str], rounded: bool
 ) -> dict[str, float]:
     """`found` belongs to the tagged records."""
-    assert dataset.read_objects
-    truth = [dataset.read_objects(record) for record in dataset.tagged]
+    truth = objects_of(dataset, dataset.tagged)
     return _summary("CorLoc", "corloc", voc.score(found, truth, classes, rounded))
 
 

@@ -2,12 +2,12 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from ovwsod_jax.data.records import Found, Objects
 from ovwsod_jax.files import as_file_name, copy_below
@@ -25,10 +25,48 @@ class ClassScores(NamedTuple):
     corloc: Float[np.ndarray, " T"]
 
 
+class Matches(NamedTuple):
+    """One class's detections by falling score, and its objects by rising image.
+
+    Attributes:
+      images, owners: The image of each detection, and of each object.
+      best, nearest: A detection's highest IoU with an object, and that object.
+    """
+
+    images: Int[np.ndarray, " D"]
+    boxes: Float[np.ndarray, "D 4"]
+    scores: Float[np.ndarray, " D"]
+    owners: Int[np.ndarray, " G"]
+    objects: Float[np.ndarray, "G 4"]
+    difficult: Bool[np.ndarray, " G"]
+    best: Float[np.ndarray, " D"]
+    nearest: Int[np.ndarray, " D"]
+
+    def judged(self, threshold: float) -> tuple[Bool[np.ndarray, " D"], Bool[np.ndarray, " D"]]:
+        """Which detections are the first on an object, and which count neither way."""
+        hit = self.best > threshold
+        ignored = hit & self.difficult[self.nearest]
+        claims, true = np.flatnonzero(hit & ~ignored), np.zeros(len(hit), bool)
+        true[claims[np.unique(self.nearest[claims], return_index=True)[1]]] = True
+        return true, ignored
+
+    def curve(self, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+        """The recall and the precision after each detection that counts."""
+        true, ignored = self.judged(threshold)
+        found = true[~ignored].cumsum()
+        return found / (~self.difficult).sum(), found / np.arange(1, len(found) + 1)
+
+
 def score(
     found: Sequence[Found], truth: Sequence[Objects], classes: Sequence[str], rounded: bool = True
 ) -> dict[str, ClassScores]:
-    """The scores of each class that has an object to find.
+    return {name: _score_class(own) for name, own in match(found, truth, classes, rounded)}
+
+
+def match(
+    found: Sequence[Found], truth: Sequence[Objects], classes: Sequence[str], rounded: bool
+) -> Iterator[tuple[str, Matches]]:
+    """Those of each class that has an object to find.
 
     With `rounded`, detections are first rounded as in the result files, like the authors'.
     """
@@ -44,24 +82,20 @@ def score(
     names = np.array([name for each in truth for name in each.names], str)
     objects = np.concatenate([each.boxes for each in truth])
     difficult = np.concatenate([each.difficult for each in truth])
-    results = {}
+    ranked = labels[order]
     for label, name in enumerate(classes):
-        ours, theirs = order[labels[order] == label], names == name
+        ours, theirs = order[ranked == label], names == name
         if (~difficult[theirs]).any():
-            results[name] = _score_class(
-                images[ours], boxes[ours], owners[theirs], objects[theirs], difficult[theirs]
+            seen, real = (images[ours], boxes[ours]), (owners[theirs], objects[theirs])
+            yield (
+                name,
+                Matches(*seen, scores[ours], *real, difficult[theirs], *_nearest(*seen, *real)),
             )
-    return results
 
 
-def _score_class(
-    images: np.ndarray,
-    boxes: Float[np.ndarray, "D 4"],
-    owners: np.ndarray,
-    objects: Float[np.ndarray, "G 4"],
-    difficult: Bool[np.ndarray, " G"],
-) -> ClassScores:
-    """Detections come by falling score, and objects by rising image."""
+def _nearest(
+    images: np.ndarray, boxes: np.ndarray, owners: np.ndarray, objects: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     first, end = np.searchsorted(owners, images), np.searchsorted(owners, images, "right")
     best, nearest = np.zeros(len(boxes)), np.zeros(len(boxes), int)
     for offset in range((end - first).max(initial=0)):
@@ -69,24 +103,21 @@ def _score_class(
         overlaps = iou(boxes[rows].astype(np.float64), objects[first[rows] + offset])
         better = overlaps > best[rows]
         best[rows[better]], nearest[rows[better]] = overlaps[better], first[rows[better]] + offset
+    return best, nearest
 
-    to_locate = np.unique(owners[~difficult])
-    seen, tops = np.unique(images, return_index=True)
+
+def _score_class(matches: Matches) -> ClassScores:
+    to_locate = np.unique(matches.owners[~matches.difficult])
+    seen, tops = np.unique(matches.images, return_index=True)
     tops = tops[np.isin(seen, to_locate)]
     results = []
     for threshold in THRESHOLDS:
-        hit = best > threshold
-        ignored = hit & difficult[nearest]
-        claims = np.flatnonzero(hit & ~ignored)
-        true = np.zeros(len(boxes), bool)
-        true[claims[np.unique(nearest[claims], return_index=True)[1]]] = True
-        found = true[~ignored].cumsum()
-        recall, precision = found / (~difficult).sum(), found / np.arange(1, len(found) + 1)
+        recall, precision = matches.curve(threshold)
         envelope = np.append(np.maximum.accumulate(precision[::-1])[::-1], 0)
         # The levels are float64 products, as in the devkit: 3 * 0.1 lies just above 3 / 10.
         voc07 = envelope[np.searchsorted(recall, np.arange(11) * 0.1)].mean()
         voc12 = np.diff(recall, prepend=0) @ envelope[:-1]
-        results.append((voc07, voc12, hit[tops].sum() / len(to_locate)))
+        results.append((voc07, voc12, np.sum(matches.best[tops] > threshold) / len(to_locate)))
     return ClassScores(*100 * np.transpose(results))
 
 

@@ -4,13 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ovwsod_jax.data.folders import PICTURE_SUFFIX
 from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.data.records import Found, Record
 from ovwsod_jax.files import replacing, write_json
 from ovwsod_jax.serving.drawing import draw
-
-PICTURE_SUFFIX = ".boxes.jpg"
 
 
 def write_detections(
@@ -37,15 +36,18 @@ def write_pictures(
     classes: Sequence[str],
     threshold: float,
 ) -> None:
-    """Names each after its image's path below their common folder, so none replaces another."""
-    paths = [Path(os.path.abspath(record.file)) for record in records]
+    names = relative_names(records)
 
     def write(i: int) -> None:
         picture = draw(read_image(records[i].image), found[i], classes, threshold)
-        with replacing(folder / f"{paths[i].relative_to(common)}{PICTURE_SUFFIX}") as temporary:
+        with replacing(folder / f"{names[i]}{PICTURE_SUFFIX}") as temporary:
             picture.save(temporary, "JPEG", quality=90)
 
-    if paths:
-        common = os.path.commonpath([path.parent for path in paths])
-        for _ in prefetch(write, range(len(paths))):
-            pass
+    list(prefetch(write, range(len(names))))
+
+
+def relative_names(records: Sequence[Record]) -> list[str]:
+    """Each image's path below their common folder, so that no two are the same."""
+    paths = [Path(os.path.abspath(record.file)) for record in records]
+    common = os.path.commonpath([path.parent for path in paths]) if paths else ""
+    return [path.relative_to(common).as_posix() for path in paths]

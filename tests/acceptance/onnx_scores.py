@@ -33,10 +33,9 @@ def gap(folder, precision="float32"):
         dataset, found, detector.classes, config.eval.metric, config.eval.rounded
     )
     name = "AP50" if "AP50" in ours else "mAP"
-    print(
-        f"{name} {ours[name]:.2f} in {precision}, {scores(folder)[name]:.2f} in eval; {seconds:.2f} s an image"
-    )
-    return ours[name] - scores(folder)[name]
+    theirs = scores(folder)[name]
+    print(f"{name} {ours[name]:.2f} in {precision}, {theirs:.2f} in eval; {seconds:.2f} s an image")
+    return ours[name] - theirs
 
 
 if __name__ == "__main__":

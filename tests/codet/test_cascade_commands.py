@@ -79,6 +79,7 @@ def overrides(lvis, tiny_codet, reference, tmp_path):
             "train.object_slots": "5",
             "train.vertex_slots": "16",
             "optimizer.epsilon": "1e-4",
+            "eval.report_images": "0",
             "eval.proposals": "16",
             "eval.detections": "10",
             "eval.score_threshold": "0",

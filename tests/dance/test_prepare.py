@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -35,7 +36,8 @@ def dataset(tmp_path):
     sizes = [(30, 40), (30, 50), (44, 30), (36, 40)]
     paths = [write_image(tmp_path / f"{i}.png", size, i) for i, size in enumerate(sizes)]
     return Dataset(
-        tmp_path, tuple(Record.of(p.stem, p, ["ab"[i % 2]]) for i, p in enumerate(paths))
+        tmp_path,
+        tuple(replace(Record.of(p.stem, p), tags=("ab"[i % 2],)) for i, p in enumerate(paths)),
     )
 
 
@@ -89,10 +91,10 @@ def test_a_changed_tag_relearns_every_heatmap(dataset, tiny, tmp_path):
     config = settings.load("dance_quickstart", tiny | {"data.cache": str(tmp_path)})
     first, *rest = dataset.records
     for tags in ("a", "a", "b"):
-        changed = Dataset(tmp_path, (Record.of("0", first.path, tags), *rest))
+        changed = Dataset(tmp_path, (replace(Record.of("0", first.path), tags=tuple(tags)), *rest))
         prepare.for_training(config, changed, dataset.classes)
     kinds = ("proposals", "features", "heatmaps", "clusters")
-    assert [len(list((tmp_path / kind).rglob("*.safetensors"))) for kind in kinds] == [1, 1, 2, 2]
+    assert [len(list((tmp_path / kind).rglob("*.array_record"))) for kind in kinds] == [1, 1, 2, 2]
 
 
 def test_one_tag_on_every_image_is_refused(dataset, tiny):

@@ -31,6 +31,27 @@ def test_other_modes_become_rgb(tmp_path, mode, colour, expected):
     assert read_image(tmp_path / "a.tif").tolist() == [[[expected] * 3] * 2]
 
 
+@pytest.mark.parametrize(("kind", "size"), [("PNG", (1, 1)), ("WEBP", (16000, 9)), ("GIF", (3, 2))])
+def test_a_wrong_extension_and_odd_sizes(tmp_path, kind, size):
+    Image.new("RGB", size, (0, 102, 204)).save(path := tmp_path / "a.jpg", kind, lossless=True)
+    assert read_size(path) == size[::-1] and (read_image(path) == (0, 102, 204)).all()
+
+
+def test_palettes_cmyk_jpegs_and_deep_pixels(tmp_path):
+    image = Image.frombytes("P", (2, 1), bytes([0, 1]))
+    image.putpalette([9, 9, 9, 200, 0, 0])
+    image.save(tmp_path / "a.png", transparency=0)
+    assert read_image(tmp_path / "a.png").tolist() == [[[255] * 3, [200, 0, 0]]]
+    Image.new("CMYK", (8, 8), (255, 0, 0, 0)).save(tmp_path / "a.jpg")
+    np.testing.assert_allclose(read_image(tmp_path / "a.jpg")[0, 0], (0, 255, 255), atol=2)
+    for mode, name in (("I;16", "a.png"), ("I", "a.tif")):
+        Image.new(mode, (1, 1), 90 * 257).save(tmp_path / name)
+        assert read_image(tmp_path / name).tolist() == [[[90] * 3]]
+    Image.new("F", (1, 1), 0.5).save(tmp_path / "a.tif")
+    with pytest.raises(UserError, match="floating-point"):
+        read_image(tmp_path / "a.tif")
+
+
 def test_a_cut_file_is_named(tmp_path):
     path = write_image(tmp_path / "a.jpg")
     path.write_bytes(path.read_bytes()[:800])

@@ -64,7 +64,8 @@ def test_lvis_keeps_its_masks_and_federation(real_data, tmp_path, monkeypatch):
     np.testing.assert_equal(*(list(each.load_masks().values()) for each in (packed, source)))
 
 
-def test_tags_need_no_objects_and_damage_is_named(cache, tmp_path):
+def test_tags_need_no_objects_and_damage_is_named(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
     pack.main([str(read_dataset("scenes://test/5", cache).source), f"--out={tmp_path}"])
     (objects,), (images,) = (tmp_path.glob(f"*/{name}*") for name in ("objects", "images"))
     objects.unlink()

@@ -46,7 +46,7 @@ def test_json_lines(read):
     [
         ("file,labels\na.jpg,cat\n", "no header row"),
         ("image,tags\n", "lists no images"),
-        ("image,tags\na.jpg,cat\nd.jpg,cat\n", r"line 3: there is no image .*d\.jpg"),
+        ("image,tags\na.jpg,cat\nd.jpg,cat\n", r"1 of the 2 images .*no image .*d\.jpg"),
         ("image,tags\n,cat\n", "line 2: there are tags but no image"),
         ("tags,image\ncat,dog,a.jpg\n", "line 2: more cells than columns"),
         ("image,tags,caption\na.jpg,cat,dog,Pets\n", "line 2: more cells than columns"),

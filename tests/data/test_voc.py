@@ -52,7 +52,7 @@ def test_a_list_without_annotations(read):
     ("listed", "xml", "message"),
     [
         ("a\nb", XML, r"1 images .* no annotation, such as .*b\.xml"),
-        ("a -1", XML, "line 1: JPEGImages has no image named 'a -1'"),
+        ("a -1", XML, "line 1: this is one class's list"),
         ("a", XML[:50], "not readable XML"),
         ("a", XML.replace(" dog ", ""), "object 1: it has no <name>"),
     ],

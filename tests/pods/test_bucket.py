@@ -65,7 +65,8 @@ def test_a_pod_with_everything_in_a_bucket(recipes, cache, tmp_path):
     assert json.loads((tmp_path / "detections.json").read_text())
 
 
-def test_each_kind_of_data_set(recipes, cache):
+def test_each_kind_of_data_set(cache, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
     sources = [read_dataset(f"scenes://{name}/7", cache) for name in ("test", "coco_test")]
     roots = sources[0].source.parents[2], sources[1].source.parent
     remote = [f"gs://bucket/{i}/{sources[i].source.relative_to(roots[i])}" for i in range(2)]
@@ -78,7 +79,7 @@ from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.sources import read_dataset
 pack.main([sys.argv[1], "--out=gs://bucket/packed"])
 for source in *sys.argv[1:], "gs://bucket/packed/test.array_record":
-    found = read_dataset(source, None)
+    found = read_dataset(source, as_path("gs://bucket/cache"))
     last = found.records[-1]
     print(found.digest, found.read_objects(last).boxes.sum(), read_image(last.image).sum())
 """

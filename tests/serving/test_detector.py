@@ -51,7 +51,7 @@ def test_a_result_draws_itself_and_converts(detector, pictures):
         ([np.zeros((3, 9, 9), np.uint8)], r"is uint8\[3, 9, 9\], not uint8\[H, W, 3\]"),
         ([np.zeros((9, 9, 3))], "is float64"),
         ([np.zeros((0, 9, 3), np.uint8)], "has no pixels"),
-        (["missing.jpg"], "cannot read the image missing.jpg"),
+        (["missing.jpg"], "there is no image missing.jpg"),
         ([[None]], "not a path"),
         ([[], []], "needs names"),
         ([np.zeros((9, 9), np.uint8), {"cat": np.ones(5)}], "cannot be mixed"),

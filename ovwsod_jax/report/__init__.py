@@ -1,0 +1,1 @@
+"""report.html: one page that needs no other file, and runs no script."""
