@@ -13,6 +13,7 @@ from tests.support import flags
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MORE = [ROOT / "docs/serving.md", ROOT / "docs/own-photographs.md"]
 
 
 def examples(page):
@@ -42,12 +43,15 @@ def test_commands_and_links_are_valid(page, monkeypatch):
 
 
 @pytest.mark.integration
-def test_the_readme_and_the_serving_page_run(tiny, tiny_codet, cache, tmp_path, monkeypatch):
+def test_the_examples_run(tiny, tiny_codet, cache, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, source in dict(tags="train/14", boxes="boxes/10", captions="captions/14").items():
         file = read_dataset(f"scenes://{source}", cache).source
         shutil.copytree(file.parent / "images", "images", dirs_exist_ok=True)
         shutil.copy(file, name + file.suffix)
+    for record in read_dataset("tags.csv", cache).records:
+        (folder := Path("photos", record.tags[0])).mkdir(parents=True, exist_ok=True)
+        shutil.copy(record.path, folder)
     Path("new_photos").mkdir()
     for name in ("a", "b"):
         shutil.copy("images/train00000.jpg", f"new_photos/{name}.jpg")
@@ -58,7 +62,7 @@ def test_the_readme_and_the_serving_page_run(tiny, tiny_codet, cache, tmp_path, 
         "--config=codet_small": tiny_codet | brief | words,
     }
     ran = 0
-    for example in (*examples(PAGES[0]), *examples(ROOT / "docs/serving.md")):
+    for example in (*examples(PAGES[0]), *(each for page in MORE for each in examples(page))):
         if isinstance(example, str):
             exec(example, {})
         else:

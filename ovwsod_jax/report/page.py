@@ -126,7 +126,8 @@ def _losses(lines: Sequence[Mapping[str, float]]) -> Iterator[str]:
         steps, values = zip(
             *((line["step"], line[name]) for line in lines if name in line), strict=True
         )
-        yield pictures.chart(name, steps, values)
+        if any(values):
+            yield pictures.chart(name, steps, values)
 
 
 def _section(report: Report, name: str, anchor: str) -> str:

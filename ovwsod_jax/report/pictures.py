@@ -20,7 +20,7 @@ _PENS = {
     "wrong": ("#ff3b30", 3),
 }
 _SIDE, _DARKEST, _MOST_POINTS = 280, 0.25, 300
-_WIDTH, _HEIGHT, _LEFT, _BELOW = 260, 150, 46, 20
+_WIDTH, _HEIGHT, _LEFT, _BELOW = 270, 150, 58, 20
 
 
 def figure(shown: Figure) -> str:
