@@ -18,7 +18,6 @@ from ovwsod_jax.files import as_path, listed, replacing
 from ovwsod_jax.nets.weights import Params
 
 HUB = "hf://"
-_WEIGHTS = "model.safetensors"
 
 
 class Trained(NamedTuple):
@@ -31,13 +30,13 @@ def load(source: str | os.PathLike, overrides: Mapping[str, str] = {}) -> Traine
     if isinstance(source, str) and _is_on_hub(source):
         source = _downloaded(source)
     folder = as_path(os.fspath(source)).expanduser()
-    if (folder / _WEIGHTS).is_file() and not (folder / "checkpoints").exists():
+    if (folder / runs.BUNDLED).is_file() and not (folder / "checkpoints").exists():
         # A stranger's config does not get to say where files are written.
         run = runs.read(folder, {"data.cache": settings.defaults().data.cache, **overrides})
         try:
-            flat = safetensors.numpy.load((folder / _WEIGHTS).read_bytes())
+            flat = safetensors.numpy.load((folder / runs.BUNDLED).read_bytes())
         except safetensors.SafetensorError as error:
-            raise UserError(f"{folder / _WEIGHTS} is damaged: {error}") from error
+            raise UserError(f"{folder / runs.BUNDLED} is damaged: {error}") from error
         return Trained(run, traverse_util.unflatten_dict(flat, "/"))
 
     run = runs.read(folder, overrides)
@@ -58,7 +57,7 @@ def write_bundle(model: Trained, folder: Path) -> None:
     }
     config.update_from_flattened_dict(paths)
     flat = traverse_util.flatten_dict(model.params, sep="/")
-    with replacing(folder / _WEIGHTS) as temporary:
+    with replacing(folder / runs.BUNDLED) as temporary:
         temporary.write_bytes(
             safetensors.numpy.save({k: np.array(v, order="C") for k, v in flat.items()})
         )
@@ -83,7 +82,7 @@ def _downloaded(source: str) -> Path:
     import huggingface_hub as hub
 
     try:
-        files = ["config.json", _WEIGHTS]
+        files = ["config.json", runs.BUNDLED]
         return Path(hub.snapshot_download(source.removeprefix(HUB), allow_patterns=files))
     except Exception as error:  # The hub client raises many unrelated types.
         raise UserError(

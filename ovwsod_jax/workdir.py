@@ -16,6 +16,8 @@ from ovwsod_jax.files import digest, write_json
 FORMAT_VERSION = 1
 # In place of the digest of a training set.
 IMPORTED = "imported"
+# What a bundle has beside its config.json.
+BUNDLED = "model.safetensors"
 
 _OUTPUTS = "checkpoints frozen metrics.jsonl eval.json results results.tar.gz discovered".split()
 _OUTPUTS.append("report.html")
@@ -68,6 +70,10 @@ def claim(workdir: Path, run: Run, has_checkpoint: Callable[[], bool]) -> Iterat
 
 
 def _write(workdir: Path, run: Run, has_checkpoint: bool) -> None:
+    if not has_checkpoint and (workdir / BUNDLED).exists():
+        raise UserError(
+            f"{workdir} holds a model. Use a new --workdir, and train.start_workdir to go on"
+        )
     if (workdir / "config.json").exists():
         earlier = read(workdir, {})
         if has_checkpoint:

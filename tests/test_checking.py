@@ -73,9 +73,35 @@ def test_a_sketch_has_the_shapes_of_the_run(name, tiny, tiny_codet):
 
 def test_mistakes(capsys):
     assert cli.main(["check", "--config=codet_ovlvis_r50", "--devices=7"]) == 1
-    assert "such as 35" in capsys.readouterr().err
+    assert re.search("can: 1, 2, 4, 8, 16, 32. .*--scale=7.* 35", capsys.readouterr().err)
+    assert cli.main(["--config=dance_small", "--workdir=run", "--coordinator=127.0.0.1:1"]) == 1
+    assert "go together" in capsys.readouterr().err
     assert cli.main(["check", "--config=dance_voc07", *flags({"model.teacher": "pcl"})]) == 1
     assert "needs model.base=wsddn" in capsys.readouterr().err
+
+
+def test_a_run_that_will_not_fit_gets_a_warning(tiny, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(
+        "ovwsod_jax.checking._log.warning", lambda *parts: warnings.append(parts[-1])
+    )
+    line = ["check", "--config=dance_quickstart", "--devices=2", "--platform=tpu", *flags(tiny)]
+    assert cli.main(line) == 0 and not warnings
+    assert cli.main([*line, "--memory=0.0001"]) == 0
+    assert warnings == ["; try --config.train.accumulation=2; try --config.train.fsdp=true"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("codet_ovcoco", (32, 45_000, 0.08, 1.25 * 24 / 120)),
+        ("codet_ovlvis_r50", (128, 45_000, 4e-4, 0.25)),
+    ],
+)
+def test_the_rule_for_larger_batches(name, expected):
+    settings.scale(config := settings.load(name, {}), 4)
+    scaled = config.train.batch_size, config.train.steps, config.optimizer.rate, config.loss.far
+    assert scaled == pytest.approx(expected)
 
 
 def test_costs():

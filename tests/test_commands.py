@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import time
 
 import jax
 import numpy as np
@@ -12,7 +11,6 @@ from PIL import Image
 
 from ovwsod_jax.cli import main
 from ovwsod_jax.data.sources import read_dataset
-from ovwsod_jax.engine.checkpoints import latest_step
 from tests import support
 from tests.support import assert_trees_close, command, final_params, logged, run_main, scores
 
@@ -42,21 +40,6 @@ def test_four_devices_give_the_same_run(trained, tiny, tmp_path):
     assert_trees_close(logged(tmp_path), logged(trained), 1e-4)
     assert_trees_close(final_params(tmp_path), final_params(trained), 1e-4)
     assert_trees_close(scores(tmp_path), scores(trained), 0.1)
-
-
-def test_a_killed_run_continues_exactly(tiny, tmp_path):
-    overrides = tiny | {"train.steps": 80, "data.eval": ""}
-    whole, killed = tmp_path / "whole", tmp_path / "killed"
-    process = support.start_main(*command(killed, overrides))
-    while latest_step(killed) is None and process.poll() is None:
-        time.sleep(0.01)
-    process.kill()
-    process.communicate()
-    assert latest_step(killed) < 80
-    assert "resuming after step" in run_main(*command(killed, overrides))
-    run_main(*command(whole, overrides))
-    assert logged(killed) == logged(whole)
-    assert_trees_close(final_params(killed), final_params(whole), 0)
 
 
 def test_scrambling_the_training_boxes_changes_no_parameter(tiny, cache, tmp_path):

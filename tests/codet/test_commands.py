@@ -12,11 +12,12 @@ from ovwsod_jax.codet.batches import TrainingBatches
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.engine.checkpoints import latest_step
 from ovwsod_jax.errors import UserError
-from tests.support import assert_trees_close, final_params, flags, logged, run_main, scores
+from tests import support
+from tests.support import assert_trees_close, final_params, logged, run_main, scores
 
 
 def command(workdir, overrides, config="codet_quickstart"):
-    return [f"--config={config}", f"--workdir={workdir}", *flags(overrides)]
+    return support.command(workdir, overrides, config)
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +43,7 @@ def test_what_a_run_leaves(trained):
     assert (trained / "discovered/star.jpg").is_file()
 
 
+@pytest.mark.acceptance
 def test_one_device_gives_the_same_run(trained, tiny_codet, tmp_path):
     output = run_main(*command(tmp_path, tiny_codet))
     assert "devices: 1 x cpu" in output and "test AP50_novel: " in output and "wedge (" in output

@@ -1,7 +1,6 @@
 """Input past a limit is refused in one line, within a cap on memory and time."""
 
 import json
-import resource
 import struct
 import subprocess
 import sys
@@ -14,7 +13,9 @@ import scipy.io
 from tests.support import write_image
 
 CODE = """
-import sys
+import resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
 from pathlib import Path
 from ovwsod_jax.data import proposal_files, sources
 from ovwsod_jax.errors import UserError
@@ -60,7 +61,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("message", CASES)
-def test_refused(message, tmp_path):
+def test_refused(message, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # Its buffers for each core count as memory.
     name, text = CASES[message]
     for folder in ("Annotations", "ImageSets/Main"):
         (tmp_path / folder).mkdir(parents=True)
@@ -71,10 +73,6 @@ def test_refused(message, tmp_path):
     (tmp_path / "ImageSets/Main/a.txt").write_text("a")
     scipy.io.savemat(tmp_path / "a.mat", {"boxes": np.tile([1, 1, 9, 9], (100_001, 1))})
 
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30,) * 2)
-        resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
-
     line = [sys.executable, "-c", CODE, "ImageSets/Main/a.txt" if "xml" in name else name]
-    result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, preexec_fn=cap)
+    result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1

@@ -88,6 +88,8 @@ def test_a_run_is_bundled_and_training_starts_from_bundles(bundle, tiny, tmp_pat
     assert (main(share), main(share)) == (0, 1) and "is not empty" in capsys.readouterr().err
     assert str(tmp_path.parent) not in (tmp_path / "shared/config.json").read_text()
     shutil.rmtree(tmp_path / "a")
+    assert main(command(tmp_path / "shared", still)) == 1
+    assert "holds a model" in capsys.readouterr().err
     again = still | {"train.start_workdir": tmp_path / "shared", "seed": 1}
     assert main(command(tmp_path / "b", again)) == 0
     assert_trees_close(final_params(tmp_path / "b"), first, 0)
