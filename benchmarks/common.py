@@ -1,5 +1,6 @@
 """What the cases share. Each gives our work and PyTorch's, on the same generated inputs."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -71,6 +72,7 @@ def onnx_scores(servable: Servable, **inputs: np.ndarray) -> Callable[[], np.nda
     """Each call runs the exported file on the CPU, at the size of the image that it is given."""
     from ovwsod_jax.exporting import graph
 
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     sides = sorted(inputs["image"].shape[:2])
     model = graph.build(servable._replace(sides=sides), []).SerializeToString()
     session = runtime.session(model, "cpu")
