@@ -7,13 +7,14 @@ depend on the image is computed, so that each weight reaches the file as the ope
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 from jax.extend import core
 
+from ovwsod_jax.exporting.nodes import node
 from ovwsod_jax.exporting.rules import RULES
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
@@ -22,7 +23,24 @@ _UNCHANGED = ("name", "stop_gradient", "copy", "device_put")
 _SMALL = 1 << 14
 
 
-def replay(program: core.ClosedJaxpr | core.Jaxpr, *inputs: Any) -> list[Any]:
+class _First(NamedTuple):
+    """The one map of a batch, not yet taken out.
+
+    onnxruntime keeps its own layout from one convolution to the next only if the batch stays whole.
+    """
+
+    batch: Any
+
+
+def replay(program: core.ClosedJaxpr, *inputs: Any) -> list[Any]:
+    return list(map(_taken, _replay(program, *inputs)))
+
+
+def _taken(value: Any) -> Any:
+    return lax.squeeze(value.batch, [0]) if isinstance(value, _First) else value
+
+
+def _replay(program: core.ClosedJaxpr | core.Jaxpr, *inputs: Any) -> list[Any]:
     jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
 
@@ -39,9 +57,12 @@ def replay(program: core.ClosedJaxpr | core.Jaxpr, *inputs: Any) -> list[Any]:
 def _apply(equation: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
     primitive, options = equation.primitive, equation.params
     if primitive.name in _CALLS:
-        return replay(options.get("jaxpr") or options["call_jaxpr"], *inputs)
+        return _replay(options.get("jaxpr") or options["call_jaxpr"], *inputs)
     if primitive.name in _UNCHANGED:
         return inputs
+    if (kept := _in_batch(equation, *inputs)) is not None:
+        return [kept]
+    inputs = list(map(_taken, inputs))
     if primitive.name == "scan":
         return _unrolled(inputs, **options)
     if primitive.name == "platform_index":
@@ -55,6 +76,23 @@ def _apply(equation: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
         results = RULES.get(primitive.name, lambda *_: None)(equation, *inputs)
         results = primitive.bind(*inputs, **options) if results is None else results
     return results if primitive.multiple_results else [results]
+
+
+def _in_batch(equation: Any, x: Any = None, *rest: Any) -> Any:
+    """The result of leaving a batch of one, of entering it again, or of a ReLU in between."""
+    name, shape = equation.primitive.name, equation.outvars[0].aval.shape
+    if not isinstance(x, _First):
+        leaves = name in ("reshape", "squeeze") and len(shape) == 3
+        return (
+            _First(x)
+            if leaves and isinstance(x, jax.core.Tracer) and x.shape == (1, *shape)
+            else None
+        )
+    if name in ("reshape", "broadcast_in_dim") and shape == x.batch.shape:
+        return x.batch
+    if name == "max" and isinstance(rest[0], np.ndarray) and not rest[0].any():
+        return _First(node("Relu", x.batch))
+    return None
 
 
 def _is_constant(equation: Any, inputs: list[Any]) -> bool:

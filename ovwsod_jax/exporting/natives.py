@@ -129,7 +129,7 @@ def _max_pool(x: Array, side: int, stride: int, pad: int = 0) -> Array:
     pooled = node(
         "MaxPool", x[None].transpose(0, 3, 1, 2), shape=(1, x.shape[2], *sides), **options
     )
-    return pooled.transpose(0, 2, 3, 1)[0]
+    return pooled.transpose(0, 2, 3, 1).squeeze(0)
 
 
 def _attend(q: Array, k: Array, v: Array, _: Array) -> Array:
