@@ -92,7 +92,7 @@ def test_the_installed_package_without_pins(source, tmp_path, monkeypatch):
         line = [tmp_path / "venv/bin" / program, *arguments]
         return subprocess.check_output(line, cwd=empty, text=True)
 
-    run("pip", "install", "-q", f"ovwsod_jax @ {address}")
+    run("pip", "install", "-q", address)
     output = run("ovwsod", "train", "--config=dance_quickstart", "--workdir=run")
     assert float(output.split("test mAP: ")[1].split()[0]) >= 70
     photo = next(tmp_path.glob("cache/**/test00000.jpg"))
