@@ -54,10 +54,6 @@ def count() -> int:
     return sys.modules["jax"].process_count() if _joined else 1
 
 
-def share(items: Sequence[Value]) -> Sequence[Value]:
-    return items[index() :: count()]
-
-
 def each(function: Callable[[], Value]) -> list[Value]:
     """Every process's result. All must call this, and a failure in one is raised in all."""
     if count() == 1:
@@ -81,7 +77,8 @@ def first(function: Callable[[], Value]) -> Value:
 def joint(function: Callable[[Sequence[Value]], Sequence[object]], items: Sequence[Value]) -> list:
     """`function(items)`, which gives a result for each item, in a share per process."""
     results: list = [None] * len(items)
-    parts = each(lambda: function(own) if (own := share(items)) else [])
+    own = items[index() :: count()]
+    parts = each(lambda: function(own) if own else [])
     for i, part in enumerate(parts):
         results[i :: len(parts)] = part
     return results

@@ -31,6 +31,7 @@ def explain(
     prepared: Prepared,
     classes: Sequence[str],
     images: int,
+    detect: bool,
 ) -> Explanation:
     config = ConfigDict(config.to_dict())
     config.eval.tta = False
@@ -42,8 +43,11 @@ def explain(
         )
         source = Source(config, shown)
         for group, regions in predictor.regions(shown):
-            for i, own, detections in zip(group, regions, predictor.found(regions), strict=False):
-                found.append((records[i], Found.of(detections, own.size, records[i])))
+            detections = predictor.found(regions) if detect else None
+            for row, i in enumerate(group):
+                own = regions[row]
+                if detections:
+                    found.append((records[i], Found.of(detections[row], own.size, records[i])))
                 for name, figure in _figures(source, shown, records[i], own, classes):
                     figures[name].append(figure)
     return Explanation(_LEGEND, figures, list(_notes(config, prepared, classes)), found)

@@ -166,7 +166,7 @@ class Dance:
 
     def explain(self, params: Params, mesh: Mesh, images: int, detect: bool) -> Explanation:
         inputs = self.network(params), params, mesh, self._prepared["train"], self._classes
-        return explaining.explain(self._config, *inputs, images)
+        return explaining.explain(self._config, *inputs, images, detect)
 
     def inspect(
         self, params: Params, mesh: Mesh, dataset: Dataset, workdir: Path
