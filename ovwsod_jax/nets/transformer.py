@@ -16,12 +16,25 @@ Module = TypeVar("Module", bound=nn.Module)
 
 @swappable
 def gelu(x: Array) -> Array:
-    return nn.gelu(x, approximate=False)
+    return x / 2 * (1 + jax.lax.erf(x * 2**-0.5))
 
 
 @swappable
 def attend(q: Array, k: Array, v: Array, visible: Bool[Array, "#T T"]) -> Float[Array, "T heads d"]:
-    return jax.nn.dot_product_attention(q, k, v, mask=visible[None])
+    """A CPU takes one head at a time, whose scores then stay in its cache."""
+
+    def head(inputs: tuple[Array, ...]) -> Array:
+        q, k, v = inputs
+        scores = jnp.matmul(q * q.shape[1] ** -0.5, k.T, preferred_element_type=jnp.float32)
+        return jax.nn.softmax(scores + jnp.where(visible, 0, -1e30)).astype(v.dtype) @ v
+
+    def in_turn(*inputs: Array) -> Array:
+        return jax.lax.map(head, tuple(x.swapaxes(0, 1) for x in inputs)).swapaxes(0, 1)
+
+    def at_once(q: Array, k: Array, v: Array) -> Array:
+        return jax.nn.dot_product_attention(q, k, v, mask=visible[None])
+
+    return jax.lax.platform_dependent(q, k, v, cpu=in_turn, default=at_once)
 
 
 # By their names in transformers' configs.

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.server import create_server
 
 from ovwsod_jax.data.sources import read_dataset
@@ -12,6 +13,14 @@ from tests import support
 from tests.support import command, finish, run_main, start_pod
 
 pytestmark = pytest.mark.integration
+
+
+def download(request, response, storage, plain=objects.download):
+    """With the generation, as Cloud Storage sends it. TensorStore needs it to rewrite a file."""
+    plain(request, response, storage)
+    if response.status < 300:
+        stored = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+        response["x-goog-generation"] = stored["generation"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -27,6 +36,7 @@ def emulator():
     variables |= {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false", "EPATH_USE_TF": "false"}
     server.start()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(objects, "download", download)
         for name, value in variables.items():
             patch.setenv(name, value)
         yield
@@ -38,6 +48,18 @@ def python(code, *arguments):
     start = "import sys; from ovwsod_jax.files import *; paths = list(map(as_path, sys.argv[1:]))\n"
     line = [sys.executable, "-c", start + code, *map(str, arguments)]
     return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def test_the_emulator_lets_tensorstore_rewrite_a_file():
+    """A checkpoint does so only if its writes happen not to be gathered into one."""
+    code = """
+import tensorstore
+for key in "ab":
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": sys.argv[1]}).result()
+    store.write(key, "").result()
+print(store.list().result())
+"""
+    assert "[b'a', b'b']" in finish([python(code, "gs://bucket/rewritten/")])[0]
 
 
 def test_a_pod_with_everything_in_a_bucket(recipes, cache, tmp_path):
