@@ -1,6 +1,7 @@
 """Training batches. Each is a pure function of the seed, its stage and its step in that stage."""
 
 import collections
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,10 @@ class _Rows:
         self._source, self._block_size = source, block_size
         self._canvases = source.canvases(_CANVASES)
 
+    def shapes(self, rows: PyTree) -> list[PyTree]:
+        images = self._canvases.of(rows.view.image)
+        return [rows._replace(view=rows.view._replace(image=image)) for image in images]
+
     def __call__(
         self,
         records: Sequence[Record],
@@ -67,7 +72,7 @@ class BoxedBatches:
         classes: Sequence[str],
     ) -> None:
         self._config, self._dataset, train = config, dataset, config.train
-        self._rows = [_Rows(source, train.block_size) for source in sources]
+        self.rows = [_Rows(source, train.block_size) for source in sources]
         self._labels = {name: label for label, name in enumerate(classes)}
         epoch = repeated(dataset.records, train.repeat_threshold, config.seed)
         self._alone = Order(epoch, train.batch_size * train.box_stage_factor, config.seed)
@@ -102,7 +107,7 @@ class BoxedBatches:
                 fields[-1] = np.stack(draws)
             return Boxed(*fields)
 
-        return self._rows[stage](records, share, make)
+        return self.rows[stage](records, share, make)
 
     def _truth(self, place: Place) -> Truth:
         assert self._dataset.read_objects
@@ -127,7 +132,7 @@ class CaptionedBatches:
         embeddings: EmbeddingStore | None,
     ) -> None:
         self._config, self._embeddings = config, embeddings
-        self._rows = _Rows(source, config.train.caption_block_size)
+        self.rows = _Rows(source, config.train.caption_block_size)
         self._groups = Groups(source.records, lambda record: record.mentions)
         self._labels = {name: label for label, name in enumerate(concepts)}
 
@@ -155,7 +160,7 @@ class CaptionedBatches:
             fields: list[Any] = [view, concepts, counted, caption, _seed(rng)]
             return Captioned(*fields)
 
-        return self._rows(records, share, make)
+        return self.rows(records, share, make)
 
     def _counted(self, own: list[int], concept: int, rng: np.random.Generator) -> np.ndarray:
         """All concepts, or for the federated loss an image's `own`, topped up at random."""
@@ -199,3 +204,9 @@ class TrainingBatches:
         # One number turns both kinds, so that few steps pair a wide canvas with a tall one.
         luck = np.random.default_rng(share(1).seed).random()
         return Batch(self._boxed.mixed(step, luck, share(2)), self._captioned(luck, share(3)))
+
+    def shapes(self, batch: Batch) -> list[Batch]:
+        if not (batch.captioned and self._captioned):
+            return list(map(Batch, self._boxed.rows[0].shapes(batch.boxed)))
+        both = self._boxed.rows[1].shapes(batch.boxed), self._captioned.rows.shapes(batch.captioned)
+        return [Batch(*pair) for pair in itertools.product(*both)]

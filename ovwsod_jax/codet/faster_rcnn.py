@@ -90,7 +90,10 @@ class FasterRcnn(Network):
         self, scene: Scene, truth: Truth, key: PRNGKeyArray
     ) -> dict[str, tuple[Array, Array]]:
         drawn = sample(key, *rpn.label(scene.dense, truth), self.anchors, self.anchors // 2)
-        (objectness, error), count = rpn.losses(scene.dense, truth, drawn), jnp.array(self.anchors)
+        features = scene.features[0] if isinstance(self.region_head, LightHead) else scene.features
+        outputs = self.rpn.at(features, scene.size, drawn.chosen)
+        objectness, error = rpn.losses(scene.dense.boxes[drawn.chosen], *outputs, truth, drawn)
+        count = jnp.array(self.anchors)
         return {"loss_rpn_cls": (objectness, count), "loss_rpn_loc": (error, count)}
 
     def describe(

@@ -1,6 +1,6 @@
 """The region proposal network, for one image: anchors, head, proposals, labels and losses."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -49,19 +49,33 @@ class Rpn(nn.Module):
     ratios: tuple[float, ...]
     dtype: DTypeLike = jnp.float32
 
-    @nn.compact
+    def setup(self) -> None:
+        shapes, init = len(self.sizes) * len(self.ratios), nn.initializers.normal(0.01)
+        self.logits = nn.Dense(shapes, kernel_init=init)
+        self.deltas = nn.Dense(4 * shapes, kernel_init=init)
+
     def __call__(self, features: Float[Array, "h w C"], size: Int[Array, " 2"]) -> Anchors:
-        x, init = zero_outside(features, size), nn.initializers.normal(0.01)
-        x = nn.Conv(x.shape[2], (3, 3), padding=1, kernel_init=init, dtype=self.dtype, name="conv")(
-            x
-        )
-        x, shapes = nn.relu(x).astype(jnp.float32), len(self.sizes) * len(self.ratios)
-        return Anchors(
-            self.anchors(*x.shape[:2]),
-            jnp.repeat(inside(x.shape, size).ravel(), shapes),
-            nn.Dense(shapes, kernel_init=init, name="logits")(x).ravel(),
-            nn.Dense(4 * shapes, kernel_init=init, name="deltas")(x).reshape(-1, 4),
-        )
+        logits, deltas = self._head(zero_outside(features, size), 1)
+        valid = jnp.repeat(inside(features.shape, size).ravel(), logits.shape[2])
+        return Anchors(self.anchors(*logits.shape[:2]), valid, logits.ravel(), deltas.reshape(-1, 4))
+
+    def at(
+        self, features: Float[Array, "h w C"], size: Int[Array, " 2"], index: Int[Array, " S"]
+    ) -> tuple[Float[Array, " S"], Float[Array, "S 4"]]:
+        """The logits and deltas of a few anchors, whose gradient costs far less than all of theirs."""
+        cell, shape = jnp.divmod(index, len(self.sizes) * len(self.ratios))
+        row, column = (each[:, None] + jnp.arange(3) for each in jnp.divmod(cell, features.shape[1]))
+        x = jnp.pad(zero_outside(features, size), ((1, 1), (1, 1), (0, 0)))
+        logits, deltas = self._head(x[row[:, :, None], column[:, None]], 0)
+        own = jnp.arange(len(index)), shape
+        return logits[:, 0, 0][own], deltas.reshape(len(index), -1, 4)[own]
+
+    @nn.compact
+    def _head(self, x: Array, padding: int) -> tuple[Array, Array]:
+        options: dict[str, Any] = dict(kernel_init=self.logits.kernel_init, dtype=self.dtype)
+        x = nn.Conv(x.shape[-1], (3, 3), padding=padding, name="conv", **options)(x)
+        x = nn.relu(x).astype(jnp.float32)
+        return self.logits(x), self.deltas(x)
 
     @nn.nowrap
     def anchors(self, height: int, width: int) -> Float[Array, "A 4"]:
@@ -105,14 +119,20 @@ def label(anchors: Anchors, truth: Truth) -> tuple[Bool[Array, " A"], Bool[Array
     return positive, anchors.valid & ~positive & (highest < _NEGATIVE_BELOW)
 
 
-def losses(anchors: Anchors, truth: Truth, sample: Sample) -> tuple[Float[Array, ""], ...]:
-    """The sums, over the sample, of the objectness loss and of the positives' L1 loss."""
-    boxes = anchors.boxes[sample.chosen]
+def losses(
+    boxes: Float[Array, "S 4"],
+    logits: Float[Array, " S"],
+    deltas: Float[Array, "S 4"],
+    truth: Truth,
+    sample: Sample,
+) -> tuple[Float[Array, ""], ...]:
+    """The sums, over the sampled anchors, of the objectness loss and of the positives' L1 loss."""
     matched = truth.boxes[match(boxes, truth.boxes, truth.valid)[0]]
-    logits = jnp.where(sample.valid, anchors.logits[sample.chosen], 0)
+    logits = jnp.where(sample.valid, logits, 0)
     surprise = optax.sigmoid_binary_cross_entropy(logits, sample.positive)
-    error = box_error(anchors.deltas[sample.chosen], boxes, matched, sample.positive, _CODING)
-    return surprise.sum(where=sample.valid), error
+    return surprise.sum(where=sample.valid), box_error(
+        deltas, boxes, matched, sample.positive, _CODING
+    )
 
 
 def box_error(

@@ -91,6 +91,7 @@ class TrainingBatches:
         self._source = Source(config, prepared)
         self._order = Order(prepared.records, config.train.batch_size, config.seed)
         limit = config.proposals.limit
+        # Empty slots cost little, since the box head skips them, so all batches have as many.
         self._most = min(config.train.sample_proposals or limit, limit)
         needs = [self._plan(step)[2] for step in range(min(config.train.steps, _PLANNED_STEPS))]
         if config.train.steps > _PLANNED_STEPS:
@@ -109,13 +110,18 @@ class TrainingBatches:
             rows.append(self._example(records[row], sizes[row], extent, shape, rng))
         return stack(rows)._replace(vote_weight=vote_weights(self._config, step, share))
 
+    def shapes(self, batch: Batch) -> list[Batch]:
+        return [
+            batch._replace(view=batch.view._replace(image=image))
+            for image in self.canvases.of(batch.view.image)
+        ]
+
     def _plan(self, step: int) -> tuple[list[Record], list[Size], np.ndarray]:
         records = self._order[step]
         rng = np.random.default_rng([self._config.seed, step, 0])
         short_side = int(rng.choice(self._config.train.short_sides))
         sizes = [self._source.scaled(record.size, short_side) for record in records]
-        slots = self._most if self._config.train.sample_proposals else self._source.slots(records)
-        return records, sizes, self._source.need(sizes, slots)
+        return records, sizes, self._source.need(sizes, self._most)
 
     def _worst_needs(self) -> list[np.ndarray]:
         """Room for any batch, in each orientation, since only the first steps are looked at."""

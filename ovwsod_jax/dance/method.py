@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -16,6 +17,7 @@ from ovwsod_jax import trained
 from ovwsod_jax.dance import explaining, model, prepare
 from ovwsod_jax.dance.batches import Batch, TrainingBatches, vote_weights
 from ovwsod_jax.dance.examples import View, make_supervision, make_view
+from ovwsod_jax.dance.heads import Logits
 from ovwsod_jax.dance.inference import Predictor, score, select
 from ovwsod_jax.dance.losses import Ratio, image_losses
 from ovwsod_jax.dance.settings import check
@@ -28,7 +30,7 @@ from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.engine import start
 from ovwsod_jax.engine.mesh import compute_dtype
 from ovwsod_jax.engine.method import Method, Servable, Stage, Term, Training
-from ovwsod_jax.engine.step import over_images
+from ovwsod_jax.engine.step import in_parts
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import as_path
 from ovwsod_jax.nets import backbones
@@ -107,16 +109,20 @@ class Dance:
         cell = 1 if batch.view.image.dtype == jnp.uint8 else network.backbone.stride
         height, width = (cell * side for side in batch.view.image.shape[1:3])
 
-        def one(image: Batch) -> tuple[dict[str, Ratio], dict[str, Array]]:
+        def one(image: Batch, logits: Logits) -> tuple[dict[str, Ratio], dict[str, Array]]:
             view, given, weight = image
-            seen = network.logits(params, view), view.boxes, view.valid
+            seen = logits, view.boxes, view.valid
             voting = (
                 None if weight is None else Voting(thresholds, weight, view.size, (height, width))
             )
             pseudo, counters = pseudo_boxes(config.model.teacher, *seen, given, voting)
             return image_losses(*seen, given.tags, pseudo, **config.loss.to_dict()), counters
 
-        (ratios, counters), given = over_images(one, batch, config.train.accumulation), batch.given
+        def several(part: Batch) -> tuple[dict[str, Ratio], dict[str, Array]]:
+            packed = not config.train.sample_proposals
+            return jax.vmap(one)(part, network.batch_logits(params, part.view, packed))
+
+        (ratios, counters), given = in_parts(several, batch, config.train.accumulation), batch.given
         counters["clusters_dropped"] = given.dropped
         if config.model.teacher == "clusters":
             counters["clusters"] = (given.members.any(axis=2) & ~given.stand_in).sum(axis=1)

@@ -1,11 +1,13 @@
-"""The DANCE network, for one image: backbone, pooler, box head and heads."""
+"""The DANCE network: backbone, pooler, box head and heads."""
 
-from typing import cast
+from typing import Self
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
 from ovwsod_jax.dance.examples import View, make_view
@@ -22,18 +24,36 @@ class Network(nn.Module):
     heads: Heads
 
     def __call__(self, view: View) -> Logits:
+        return self.heads(self.box_head(*self._look(view)), view.valid)
+
+    def _look(self, view: View) -> tuple[Array, Array, Array]:
+        """The arguments of the box head."""
         if view.image.dtype == jnp.uint8:
             features, size = self.backbone(view.image, view.size, view.extent)
         else:
             features, size = view.image, view.size // self.backbone.stride
-        boxes = jnp.where(view.valid[:, None], view.boxes, 0)
-        return self.heads(self.box_head(features, size, boxes), view.valid)
+        return features, size, jnp.where(view.valid[:, None], view.boxes, 0)
 
     @nn.nowrap
     def logits(self, params: Params, view: View) -> Logits:
-        return cast(
-            Logits, self.apply({"params": params, CONSTANTS: params.get(CONSTANTS, {})}, view)
-        )
+        return self._bound(params)(view)
+
+    @nn.nowrap
+    def batch_logits(self, params: Params, views: View, packed: bool) -> Logits:
+        """Those of each image. If `packed`, the box head skips most empty proposal slots."""
+
+        def pool(view: View) -> Float[Array, "R F"]:
+            network = self._bound(params)
+            return network.box_head.pool(*network._look(view))
+
+        pooled = jax.vmap(pool)(views)
+        rows = pooled.reshape(views.valid.size, -1), views.valid.ravel() if packed else None
+        x = self._bound(params).box_head.mix(*rows).reshape(*views.valid.shape, -1)
+        return jax.vmap(lambda *each: self._bound(params).heads(*each))(x, views.valid)
+
+    @nn.nowrap
+    def _bound(self, params: Params) -> Self:
+        return self.bind({"params": params, CONSTANTS: params.get(CONSTANTS, {})})
 
 
 def build(model: ConfigDict, num_classes: int, params: Params, dtype: DTypeLike) -> Network:

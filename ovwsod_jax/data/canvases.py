@@ -65,6 +65,11 @@ class Canvases:
             paid = np.minimum(paid, offers[best])
         self.shapes = np.array(shapes)[np.argsort(cost(np.array(shapes)), kind="stable")]
 
+    def of(self, images: jax.ShapeDtypeStruct) -> list[jax.ShapeDtypeStruct]:
+        """A batch of images, on each shape."""
+        count, _, _, channels = images.shape
+        return [images.update(shape=(count, *s[:2], channels)) for s in self.shapes.tolist()]
+
     def fit(self, need: Sequence[int] | np.ndarray) -> tuple[int, ...]:
         """The cheapest shape that holds `need`."""
         return tuple(self.shapes[(self.shapes >= need).all(axis=1)][0].tolist())

@@ -17,13 +17,15 @@ from ovwsod_jax import hosts
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.engine import checkpoints, optimizer, preemption
 from ovwsod_jax.engine.mesh import layout, place, shard
-from ovwsod_jax.engine.method import Method
+from ovwsod_jax.engine.method import Batches, Method
 from ovwsod_jax.engine.metric_log import MetricLog
 from ovwsod_jax.engine.profiler import Profiler
 from ovwsod_jax.engine.step import Metrics, State, make_step
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.nets.weights import Params
 
+# In a stage with this many steps to go, every shape is likely to come up.
+_LONG_STAGE = 5000
 _log = logging.getLogger(__name__)
 
 
@@ -73,7 +75,10 @@ def train(
             window = _Window()
             for step in range(max(done, start) + 1, end + 1):
                 profiler.before(step, state)
-                state, window.metrics[step] = update(state, frozen, window.next(feed), step)
+                batch = window.next(feed)
+                state, window.metrics[step] = update(state, frozen, batch, step)
+                if step == max(done, start) + 1 and end - step >= _LONG_STAGE:
+                    _compile_ahead(update, batches, state, frozen, batch)
                 stopping = preempted(step)
                 saving = stopping or step % settings.checkpoint_every == 0 or step == end
                 if not saving and step % settings.log_every:
@@ -91,6 +96,17 @@ def train(
                     return False
             params = state.params
     return True
+
+
+def _compile_ahead(
+    update: jax.stages.Wrapped, batches: Batches, state: State, frozen: Params, batch: PyTree
+) -> None:
+    """No later step then waits for the compiler, and one that cannot be compiled fails at once."""
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), batch)
+    shapes = batches.shapes(like)
+    _log.info("the first step is under way; compiling for all %d shapes", len(shapes))
+    for each in shapes:
+        update.lower(state, frozen, each, 1).compile()
 
 
 class _Window:

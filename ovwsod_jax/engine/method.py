@@ -15,9 +15,13 @@ from ovwsod_jax.data.records import Dataset, Found, Record
 from ovwsod_jax.nets.weights import Params
 from ovwsod_jax.ops.nms import Detections
 
-# Batch `step`, or the rows of it that one host of several reads: (step, host, hosts) -> arrays
-# whose leading axis is images. It must be a pure function of these and the seed.
-Batches = Callable[[int, int, int], PyTree]
+
+class Batches(Protocol):
+    def __call__(self, step: int, host: int, hosts: int) -> PyTree:
+        """The rows of a batch that one host reads: a pure function of these and the seed."""
+
+    def shapes(self, batch: PyTree) -> Sequence[PyTree]:
+        """From the shapes of one batch, those of every batch of its stage."""
 
 
 class Term(NamedTuple):

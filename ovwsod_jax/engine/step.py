@@ -46,18 +46,23 @@ def block_mean(term: Term) -> Float[Array, ""]:
 
 
 def over_images(function: Callable[[PyTree], PyTree], batch: PyTree, passes: int) -> PyTree:
-    """`jax.vmap(function)(batch)`, in up to `passes` equal parts whose gradients accumulate.
+    """`in_parts`, for a function of one image."""
+    return in_parts(jax.vmap(function), batch, passes)
+
+
+def in_parts(function: Callable[[PyTree], PyTree], batch: PyTree, passes: int) -> PyTree:
+    """A result per image: `function(batch)`, in up to `passes` equal parts.
 
     The backward pass runs each part again, so only one part's activations are held at a time.
     Whatever joins images, as blocks and groups do, acts on the results and is unchanged.
     """
     if passes == 1:
-        return jax.vmap(function)(batch)
+        return function(batch)
     count = len(jax.tree.leaves(batch)[0])
     at_once = max(n for n in range(1, -(-count // passes) + 1) if count % n == 0)
     policy = jax.checkpoint_policies.save_only_these_names(DECIDED)
     parts = jax.tree.map(lambda x: x.reshape(-1, at_once, *x.shape[1:]), batch)
-    results = lax.map(jax.checkpoint(jax.vmap(function), policy=policy), parts)
+    results = lax.map(jax.checkpoint(function, policy=policy), parts)
     return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
 
 

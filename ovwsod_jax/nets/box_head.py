@@ -6,8 +6,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ovwsod_jax.ops.packing import packed_product
 from ovwsod_jax.ops.padding import zero_outside
 from ovwsod_jax.ops.roi_align import pyramid_roi_align, roi_align
 from ovwsod_jax.ops.roi_pool import roi_pool
@@ -30,21 +31,42 @@ class BoxHead(nn.Module):
     channels: int = 0
     dtype: DTypeLike = jnp.float32
 
-    @nn.compact
+    def setup(self) -> None:
+        self.fc1, self.fc2 = _Dense(self.width, self.dtype), _Dense(self.width, self.dtype)
+        if self.channels:
+            self.norm, self.narrow = nn.LayerNorm(), _Dense(self.channels, self.dtype)
+
     def __call__(
         self, features: PyTree, size: Int[Array, " 2"], boxes: Float[Array, "R 4"]
     ) -> Float[Array, "R width"]:
-        def dense(name: str, width: int, x: Array) -> Array:
-            init = nn.initializers.lecun_uniform()
-            return nn.Dense(width, kernel_init=init, dtype=self.dtype, name=name)(x)
+        return self.mix(self.pool(features, size, boxes))
 
+    def pool(
+        self, features: PyTree, size: Int[Array, " 2"], boxes: Float[Array, "R 4"]
+    ) -> Float[Array, "R F"]:
         if self.channels:
-            features = nn.LayerNorm(name="norm")(zero_outside(features, size).astype(jnp.float32))
-            features = dense("narrow", self.channels, features)
+            features = self.narrow(self.norm(zero_outside(features, size).astype(jnp.float32)))
         margin = self.context * (boxes[:, 2:] - boxes[:, :2])
         boxes += jnp.concatenate([-margin, margin], axis=1)
         pool: Any = {"max": roi_pool, "mean": roi_align, "pyramid": pyramid_roi_align}[self.pooler]
         features = jax.tree.map(lambda x: x.astype(self.dtype), features)
         x = pool(features, boxes, stride=self.stride, bins=self.bins, size=size)
-        x = nn.relu(dense("fc1", self.width, x.reshape(boxes.shape[0], -1)))
-        return nn.relu(dense("fc2", self.width, x))
+        return x.reshape(boxes.shape[0], -1)
+
+    def mix(
+        self, x: Float[Array, "R F"], valid: Bool[Array, " R"] | None = None
+    ) -> Float[Array, "R width"]:
+        """With `valid`, most other rows are skipped."""
+        return nn.relu(self.fc2(nn.relu(self.fc1(x, valid)), valid))
+
+
+class _Dense(nn.Module):
+    width: int
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: Array, valid: Array | None = None) -> Array:
+        kernel = self.param("kernel", nn.initializers.lecun_uniform(), (x.shape[-1], self.width))
+        bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        x, kernel, bias = (each.astype(self.dtype) for each in (x, kernel, bias))
+        return (x @ kernel if valid is None else packed_product(x, kernel, valid)) + bias

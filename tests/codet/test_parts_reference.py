@@ -233,7 +233,8 @@ def test_rpn_losses(rpn_case):
         for i, labels in enumerate(ref["sampled_labels"]):
             index = np.argsort(-labels, kind="stable")[:300]
             drawn = Sample(index, labels[index] == 1, labels[index] >= 0)
-            terms += jnp.stack(rpn.losses(anchors(i, logits, deltas), truths[i], drawn)) / (3 * 256)
+            boxes, _, *outputs = (x[drawn.chosen] for x in anchors(i, logits, deltas))
+            terms += jnp.stack(rpn.losses(boxes, *outputs, truths[i], drawn)) / (3 * 256)
         return terms.sum(), terms
 
     grads, terms = jax.jit(jax.grad(run, (0, 1), has_aux=True))(ref["objectness"], ref["deltas"])
