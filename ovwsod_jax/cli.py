@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from ovwsod_jax import hosts
+from ovwsod_jax import allocator, hosts
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import as_path
 
@@ -31,6 +31,7 @@ _EPILOG = "Set any field of the config with --config.a.b=value."
 def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("ovwsod_jax")
     if not log.handlers:
+        allocator.keep_freed_memory()
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
         log.propagate = False

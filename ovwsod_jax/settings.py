@@ -47,6 +47,7 @@ def defaults() -> ConfigDict:
         log_every=20,
         checkpoint_every=1000,
     )
+    scoring = dict(metric="voc07", corloc=True, rounded=True)
     return ConfigDict(
         dict(
             method="",
@@ -56,7 +57,7 @@ def defaults() -> ConfigDict:
             model=dict(frozen=()),
             train=train,
             optimizer=optimizer,
-            eval=dict(metric="voc07", corloc=True, rounded=True, pictures=16, report_images=80),
+            eval=scoring | dict(merge_above=0.0, pictures=16, report_images=80),
             check=dict(classes=20),
         )
     )
@@ -166,6 +167,7 @@ def _check(config: ConfigDict) -> None:
     within(config, 0, None, "data.threads eval.pictures eval.report_images optimizer.clip_norm")
     within(config, 0, None, "optimizer.rate optimizer.clip_value")
     within(config, 0, 1, "optimizer.warmup optimizer.drops optimizer.momentum")
+    within(config, 0, 0.99, "eval.merge_above")
     within(config, 0, 2**31 - 1, "seed")
     require(config.data.cache, "data.cache needs a folder")
 

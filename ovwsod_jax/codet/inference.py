@@ -45,6 +45,7 @@ def detect(settings: ConfigDict, network: Network, params: Params, view: View) -
         score_threshold=settings.score_threshold,
         nms_threshold=settings.nms_threshold,
         limit=settings.detections,
+        merge_above=settings.merge_above,
     )
     logits = net.segment(scene, found.boxes) if settings.masks else None
     return found if logits is None else found._replace(masks=jax.nn.sigmoid(logits))

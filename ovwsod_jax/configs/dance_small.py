@@ -17,17 +17,21 @@ def get_config() -> ConfigDict:
     config.model.update(
         backbone="dinov2", weights=config.heatmaps.weights, cache_features=True, regress=True
     )
-    config.model.box_head.update(pooler="mean", bins=5, context=0.125, channels=96, width=384)
+    config.model.box_head.update(pooler="mean", bins=5, context=0.125, channels=48, width=384)
     # The heatmaps' scale, so that one pass of the backbone serves both.
     config.data.long_side = config.heatmaps.long_side
     config.train.short_sides = (config.heatmaps.short_side,)
     config.eval.update(short_side=config.heatmaps.short_side, tta=False)
     config.eval.tta_short_sides = (config.heatmaps.short_side,)
 
-    config.proposals.search.update(long_side=300, scale=50)
-    config.hgps.update(low=0.5, high=0.55, min_share=0.15)
-    config.loss.update(ignore_below=0.0, weighted=False)
-    config.train.update(steps=1000, sample_proposals=256, cluster_slots=32, checkpoint_every=200)
+    config.model.shared_deltas = True
+    config.proposals.search.update(windows=True, long_side=300, scale=50)
+    config.eval.update(rescored=256, nms_threshold=0.4, merge_above=0.6)
+    config.heatmaps.splits = 2
+    config.hgps.update(low=0.42, high=0.5, min_share=0.15)
+    config.loss.update(ignore_below=0.0, weighted=False, regress_from=0.35)
+    config.train.update(steps=1000, sample_proposals=128, jittered=24, cluster_slots=32)
+    config.train.checkpoint_every = 200
     config.optimizer.update(
         name="adamw", rate=1e-3, weight_decay=0.05, bias_rate_factor=1.0, schedule="cosine"
     )

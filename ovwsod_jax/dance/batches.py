@@ -141,7 +141,8 @@ class TrainingBatches:
     ) -> Batch:
         config, flip = self._config, bool(rng.random() < 0.5)
         proposals = self._source.proposals(record, size, flip)
-        proposals = examples.sample_proposals(proposals, self._most, rng)
+        proposals = examples.sample_proposals(proposals, self._most - config.train.jittered, rng)
+        proposals = examples.with_jittered(proposals, config.train.jittered, size, rng)
         image = self._source.read(record, size)[:, :: -1 if flip else 1]
         tags = np.isin(self._classes, record.tags)
         return Batch(

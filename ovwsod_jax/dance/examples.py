@@ -9,7 +9,10 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from ovwsod_jax.data.canvases import pad
 from ovwsod_jax.data.images import Size
 from ovwsod_jax.data.proposals import Proposals
-from ovwsod_jax.ops.host_boxes import mirror
+from ovwsod_jax.ops.host_boxes import iou, mirror
+
+_NEAR_IOU, _NEAR_ODDS = 0.3, 9
+_JITTER_SHIFT, _JITTER_SCALE = 0.15, 0.24
 
 
 class View(NamedTuple):
@@ -55,16 +58,40 @@ def scale_proposals(
 
 
 def sample_proposals(proposals: Proposals, count: int, rng: np.random.Generator) -> Proposals:
-    """A random `count` of the proposals. Up to half go to the clusters' members, in turns."""
+    """A random `count` of the proposals.
+
+    Up to half go to the clusters' members, in turns. The rest favour what overlaps those.
+    """
     total = len(proposals.boxes)
     if total <= count:
         return proposals
     shuffled = rng.permutation(total)
-    members = proposals.cluster_members[:, shuffled]
+    members, boxes = proposals.cluster_members[:, shuffled], proposals.boxes[shuffled]
     turn = np.where(members, members.cumsum(axis=1), total + 1).min(axis=0, initial=total + 1)
     first = np.argsort(turn, kind="stable")[: min(count // 2, np.sum(turn <= total))]
-    rest = np.setdiff1d(np.arange(total), first)[: count - len(first)]
-    return proposals.take(np.sort(shuffled[np.concatenate([first, rest])]))
+    near = iou(boxes[turn == 1][:, None], boxes).max(axis=0, initial=0) > _NEAR_IOU
+    waits = rng.exponential(np.where(near, 1 / _NEAR_ODDS, 1))
+    waits[first] = -1
+    return proposals.take(np.sort(shuffled[np.argpartition(waits, count)[:count]]))
+
+
+def with_jittered(
+    proposals: Proposals, count: int, size: Size, rng: np.random.Generator
+) -> Proposals:
+    """Adds up to `count` boxes that lie about the clusters' members, as moved proposals will."""
+    if not (count and len(proposals.cluster_classes)):
+        return proposals
+    members = proposals.cluster_members[rng.integers(len(proposals.cluster_classes), size=count)]
+    corners = proposals.boxes[(members * rng.random(members.shape)).argmax(axis=1)]
+    sides = corners[:, 2:] - corners[:, :2]
+    centres = corners[:, :2] + sides * rng.normal(0.5, _JITTER_SHIFT, sides.shape)
+    halves = sides * rng.lognormal(0, _JITTER_SCALE, sides.shape) / 2
+    return Proposals(
+        np.vstack([proposals.boxes, np.rint(np.hstack([centres - halves, centres + halves]))]),
+        np.pad(proposals.objectness, (0, count)),
+        proposals.cluster_classes,
+        np.pad(proposals.cluster_members, ((0, 0), (0, count))),
+    ).clipped(size)
 
 
 def make_view(

@@ -39,7 +39,7 @@ def explain(
     if records := take_turns(prepared.records, classes, images):
         shown, predictor = (
             prepared._replace(records=records),
-            Predictor(config, network, params, mesh),
+            Predictor(config, network, params, mesh, in_order=True),
         )
         source = Source(config, shown)
         for group, regions in predictor.regions(shown):

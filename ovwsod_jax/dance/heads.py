@@ -23,7 +23,7 @@ class Logits(NamedTuple):
 
     classes: tuple[Float[Array, "R _"], ...]
     regions: Float[Array, "R _"]
-    deltas: dict[int, Float[Array, "R C 4"]]
+    deltas: dict[int, Float[Array, "R #C 4"]]
 
 
 class Heads(nn.Module):
@@ -33,6 +33,7 @@ class Heads(nn.Module):
     stages: int = 3
     regressed: tuple[int, ...] = ()
     background: bool = True
+    shared_deltas: bool = False
 
     @nn.compact
     def __call__(self, features: Float[Array, "R D"], valid: Bool[Array, " R"]) -> Logits:
@@ -49,8 +50,9 @@ class Heads(nn.Module):
         classes += [
             linear(f"classes{k}", normal(0.01), count + 1) for k in range(1, self.stages + 1)
         ]
+        moved = 1 if self.shared_deltas else count
         deltas = {
-            k: linear(f"deltas{k}", normal(0.001), 4 * count).reshape(-1, count, 4)
+            k: linear(f"deltas{k}", normal(0.001), 4 * moved).reshape(-1, moved, 4)
             for k in self.regressed
         }
         return Logits(tuple(classes), linear("regions", uniform, count + self.background), deltas)

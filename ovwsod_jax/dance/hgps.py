@@ -17,6 +17,9 @@ _EIGHT_CONNECTED = np.ones((3, 3), bool)
 
 _Box = Int[np.ndarray, " 4"]
 _Boxes = Int[np.ndarray, "N 4"]
+# By class, in visiting order: its heatmap, or each of its regions' outline and cores.
+Heatmaps = Iterable[tuple[int, Float[np.ndarray, "H W"]]]
+Regions = Iterable[tuple[int, list[tuple[_Box, _Boxes]]]]
 
 
 @dataclass(frozen=True)
@@ -39,31 +42,32 @@ class Hgps:
     min_pixels: int = 0
     min_share: float = 0.0
 
-    def __call__(
-        self,
-        proposals: Proposals,
-        heatmaps: Iterable[tuple[int, Float[np.ndarray, "H W"]]],
-        size: Size | None = None,
-    ) -> Proposals:
-        """Adds the regions' own boxes and the clusters, and sorts by falling objectness.
+    def __call__(self, proposals: Proposals, heatmaps: Heatmaps) -> Proposals:
+        """For heatmaps of the image's size."""
+        heatmaps = list(heatmaps)
+        size = heatmaps[0][1].shape if heatmaps else (0, 0)
+        return self.cluster(proposals, self.regions(heatmaps, size), size)
 
-        `size` is the image's, if the heatmaps are smaller.
-        """
+    def regions(self, heatmaps: Heatmaps, size: Size) -> Regions:
+        """In an image of `size`, which may be larger than its heatmaps."""
+        for label, heat in heatmaps:
+            room, own = size[::-1] * 2, heat.shape[::-1] * 2
+            yield label, [(a * room // own, b * room // own) for a, b in self._regions(heat)]
+
+    def cluster(self, proposals: Proposals, regions: Regions, size: Size) -> Proposals:
+        """Adds the regions' own boxes and the clusters, and sorts by falling objectness."""
         boxes = proposals.boxes
         clusters: list[tuple[int, np.ndarray]] = []
-        for label, heat in heatmaps:
-            known, room = boxes, size or heat.shape
-            for small in self._regions(heat):
-                outline, cores = (
-                    each * (room[::-1] * 2) // (heat.shape[::-1] * 2) for each in small
-                )
-                seeds = self._enlarged(cores, room) if len(cores) > 1 else outline[None]
+        for label, own in regions:
+            known = boxes
+            for outline, cores in own:
+                seeds = self._enlarged(cores, size) if len(cores) > 1 else outline[None]
                 new = ~(seeds[:, None] == known).all(axis=2).any(axis=1)
                 boxes = np.concatenate([boxes, seeds[new]])
                 if not len(cores):
                     clusters.append((label, np.flatnonzero((boxes == outline).all(axis=1))[:1]))
                     continue
-                limit = self._enlarged(outline[None], room)
+                limit = self._enlarged(outline[None], size)
                 members = _inside(cores[:, None], boxes) & _inside(boxes, limit)
                 # A shared proposal goes to the core it fits best, even one it does not contain.
                 owned = iou(seeds[:, None], boxes).argmax(axis=0) == np.arange(len(cores))[:, None]

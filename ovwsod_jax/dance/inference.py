@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Bool, Float, Int, PyTree
@@ -23,8 +24,9 @@ from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.data.records import Found, Record
 from ovwsod_jax.engine.mesh import per_image, place, shard
 from ovwsod_jax.nets.weights import Params
+from ovwsod_jax.ops.boxes import clip
 from ovwsod_jax.ops.host_boxes import mirror, rescale
-from ovwsod_jax.ops.nms import Detections, detect
+from ovwsod_jax.ops.nms import Detections, best, detect
 
 
 class Regions(NamedTuple):
@@ -61,10 +63,26 @@ def views_of(
             yield resized(size), size, boxes
 
 
-def score(network: Network, params: Params, view: View) -> PyTree:
-    """The fields of `Regions`."""
-    scores, boxes = network.heads.predictions(network.logits(params, view), view.boxes, view.valid)
-    return scores, boxes, view.valid, view.size
+def score(
+    network: Network, params: Params, view: View, rescored: int = 0, in_order: bool = False
+) -> PyTree:
+    """The fields of `Regions`.
+
+    The best `rescored` proposals are scored and moved again, from where they were moved to, and
+    the others are dropped. With `in_order` all are, so that each keeps its row.
+    """
+    predict, valid = network.scorer(params, view), view.valid
+    scores, boxes = predict(view.boxes, valid)
+    if rescored:
+        if boxes.shape[1] > 1:
+            own = jax.nn.one_hot(scores[:, :-1].argmax(axis=1), boxes.shape[1])
+            boxes = jnp.sum(own[..., None] * boxes, axis=1, keepdims=True)
+        moved = clip(boxes[:, 0], view.size)
+        if not in_order:
+            highest, rows = best(jnp.where(valid, scores[:, :-1].max(axis=1), -1), rescored)
+            moved, valid = moved[rows], highest >= 0
+        scores, boxes = predict(moved, valid)
+    return scores, boxes, valid, view.size
 
 
 def select(settings: ConfigDict, regions: PyTree) -> Detections:
@@ -78,15 +96,17 @@ def select(settings: ConfigDict, regions: PyTree) -> Detections:
         score_threshold=settings.tta_score_threshold if settings.tta else settings.score_threshold,
         nms_threshold=settings.nms_threshold,
         limit=settings.detections,
+        merge_above=settings.merge_above,
     )
 
 
 class Predictor:
-    """Runs one image on each device at a time."""
+    """Runs one image on each device at a time. With `in_order`, regions keep their proposals' rows."""
 
-    def __init__(self, config: ConfigDict, network: Network, params: Params, mesh: Mesh) -> None:
+    def __init__(self, config: ConfigDict, network: Network, params: Params, mesh: Mesh, in_order: bool = False) -> None:
         self._config, self._mesh, self.params = config, mesh, place(params, mesh)
-        self.score = per_image(functools.partial(score, network), mesh)
+        again = dict(rescored=config.eval.rescored, in_order=in_order or config.eval.tta)
+        self.score = per_image(functools.partial(score, network, **again), mesh)
         self.select = per_image(lambda _, regions: select(config.eval, regions), mesh)
 
     def __call__(self, prepared: Prepared, coarse: bool = False) -> Iterator[tuple[int, Found]]:

@@ -9,7 +9,6 @@ from ovwsod_jax.dance.examples import Supervision
 from ovwsod_jax.ops.matching import match
 
 IGNORED = -1
-_FOREGROUND_IOU = 0.5
 
 
 class PseudoBoxes(NamedTuple):
@@ -71,9 +70,9 @@ def _best_member(scores: Float[Array, "R C+1"], given: Supervision) -> Int[Array
 
 
 def assign(
-    boxes: Float[Array, "R 4"], pseudo: PseudoBoxes, num_classes: int, ignore_below: float
+    boxes: Float[Array, "R 4"], pseudo: PseudoBoxes, num_classes: int, ignore_below: float, foreground_from: float = 0.5
 ) -> Labels:
     index, overlap = match(boxes, pseudo.boxes, pseudo.valid)
     rest = jnp.where(overlap.at_least(ignore_below), num_classes, IGNORED)
-    classes = jnp.where(overlap.at_least(_FOREGROUND_IOU), pseudo.classes[index], rest)
+    classes = jnp.where(overlap.at_least(foreground_from), pseudo.classes[index], rest)
     return Labels(classes, pseudo.scores[index], pseudo.boxes[index])

@@ -26,6 +26,7 @@ def image_losses(
     ignore_below: float = 0.1,
     weighted: bool = True,
     ncs: bool = True,
+    regress_from: float = 0.5,
 ) -> dict[str, Ratio]:
     """Every term, under the authors' names. The defaults are the paper's.
 
@@ -34,6 +35,7 @@ def image_losses(
       ignore_below: A proposal with a lower IoU with every pseudo box is not called background.
       weighted: Whether a refinement stage trusts a pseudo box by its teacher's score.
       ncs: Whether those ignored proposals learn that absent classes are absent.
+      regress_from: A proposal with at least this IoU learns to move onto its pseudo box.
     """
     boxes = jnp.where(valid[:, None], boxes, jnp.array(_UNIT_BOX))
     present, scores = jnp.append(tags, True), stage_scores(logits, 0, valid)
@@ -48,7 +50,10 @@ def image_losses(
         if ncs:
             losses[f"loss_cls_ignore{suffix}"] = _absence_loss(log_p, labels, valid, ~present)
         if stage in logits.deltas:
-            losses[f"loss_box_reg{suffix}"] = _box_loss(logits.deltas[stage], boxes, labels, valid)
+            near = assign(boxes, teacher, len(tags), 0, regress_from).classes
+            chosen = valid[:, None] & (near[:, None] == jnp.arange(len(tags)))
+            total = _box_loss(logits.deltas[stage], boxes, labels, chosen)
+            losses[f"loss_box_reg{suffix}"] = total, valid.sum(dtype=jnp.float32)
     return losses
 
 
@@ -74,15 +79,14 @@ def _absence_loss(
 
 
 def _box_loss(
-    deltas: Float[Array, "R C 4"],
+    deltas: Float[Array, "R #C 4"],
     boxes: Float[Array, "R 4"],
     labels: Labels,
-    valid: Bool[Array, " R"],
-) -> Ratio:
-    chosen = valid[:, None] & (labels.classes[:, None] == jnp.arange(deltas.shape[1]))
+    chosen: Bool[Array, "R C"],
+) -> Float[Array, ""]:
     targets = jnp.where(chosen.any(axis=1, keepdims=True), labels.targets, boxes)
     error = jnp.abs(deltas - encode(boxes, targets, BOX_WEIGHTS)[:, None]).sum(axis=2)
-    return _masked_sum(labels.weights[:, None] * error, chosen)[0], valid.sum(dtype=jnp.float32)
+    return jnp.where(chosen, labels.weights[:, None] * error, 0).sum()
 
 
 def _masked_sum(values: Array, chosen: Array) -> Ratio:

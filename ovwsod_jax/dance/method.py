@@ -162,7 +162,7 @@ class Dance:
 
         def detect(image: Array, size: Array, boxes: Array) -> Detections:
             view = View(image, size, size, boxes, (boxes[:, 2:] > boxes[:, :2]).all(axis=1))
-            return select(config.eval, score(network, params, view))
+            return select(config.eval, score(network, params, view, config.eval.rescored))
 
         sides, multiple = (config.eval.short_side, config.data.long_side), network.backbone.multiple
         proposals = config.proposals.search.to_dict(), config.proposals.limit

@@ -1,5 +1,6 @@
 """The DANCE network: backbone, pooler, box head and heads."""
 
+from collections.abc import Callable
 from typing import Self
 
 import flax.linen as nn
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
 from ovwsod_jax.dance.examples import View, make_view
@@ -33,6 +34,18 @@ class Network(nn.Module):
         else:
             features, size = view.image, view.size // self.backbone.stride
         return features, size, jnp.where(view.valid[:, None], view.boxes, 0)
+
+    @nn.nowrap
+    def scorer(self, params: Params, view: View) -> Callable[[Array, Array], tuple[Array, Array]]:
+        """From any boxes in the view, and which are valid, to the last stage's scores and boxes."""
+        network = self._bound(params)
+        features, size, _ = network._look(view)
+
+        def score(boxes: Float[Array, "R 4"], valid: Bool[Array, " R"]) -> tuple[Array, Array]:
+            x = network.box_head(features, size, jnp.where(valid[:, None], boxes, 0))
+            return self.heads.predictions(network.heads(x, valid), boxes, valid)
+
+        return score
 
     @nn.nowrap
     def logits(self, params: Params, view: View) -> Logits:
@@ -69,7 +82,7 @@ def build(model: ConfigDict, num_classes: int, params: Params, dtype: DTypeLike)
 def heads(model: ConfigDict, num_classes: int) -> Heads:
     first = 1 if model.teacher == "mist" else model.stages
     regressed = tuple(range(first, model.stages + 1)) if model.regress else ()
-    return Heads(num_classes, model.stages, regressed, model.base == "wsbdn")
+    return Heads(num_classes, model.stages, regressed, model.base == "wsbdn", model.shared_deltas)
 
 
 def initialiser(network: Network) -> start.Init:

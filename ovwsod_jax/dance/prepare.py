@@ -11,24 +11,26 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 from ovwsod_jax.dance.heatmaps import Learner, Recipe
-from ovwsod_jax.dance.hgps import Hgps
+from ovwsod_jax.dance.hgps import Hgps, Regions
+from ovwsod_jax.dance.probes import Trainer
+from ovwsod_jax.dance.splitting import Splitter
 from ovwsod_jax.data.cache import Entry, Roots, Store, roots
 from ovwsod_jax.data.features import FeatureStore
-from ovwsod_jax.data.images import read_image, scaled_size
+from ovwsod_jax.data.images import scaled_size
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.data.proposal_files import open_proposals, source_digest
-from ovwsod_jax.data.proposals import Proposals, selective_search
+from ovwsod_jax.data.proposals import Proposals, propose
 from ovwsod_jax.data.records import Dataset, Record
 from ovwsod_jax.engine.mesh import compute_dtype
 from ovwsod_jax.errors import UserError
-from ovwsod_jax.files import as_path, file_digest
+from ovwsod_jax.files import as_path, digest, file_digest
 from ovwsod_jax.pickles import read_columns, row_of
 
 _LONGEST_HEATMAP = 1536
 _log = logging.getLogger(__name__)
 
-# An image's heatmaps at its own size, unless that is very large, by class in visiting order.
-_Heatmaps = Callable[[Record], list[tuple[int, np.ndarray]]]
+# The key of some heatmaps, what opens them (making them if they are missing), and their store.
+_Source = tuple[str, Callable[[], Callable[[Record], Regions]], Store | None]
 
 
 class Prepared(NamedTuple):
@@ -72,12 +74,8 @@ def searched(config: ConfigDict, records: Sequence[Record], cache: Roots) -> Sto
     import cv2
 
     search = config.proposals.search.to_dict()
-
-    def find(record: Record) -> Entry:
-        return selective_search(read_image(record.image), **search)._asdict()
-
     store = Store[Record](cache, "proposals", {"version": 1, "opencv": cv2.__version__} | search)
-    return store.fill(records, functools.partial(prefetch, find))
+    return store.fill(records, functools.partial(prefetch, lambda r: propose(r, **search)._asdict()))
 
 
 def _proposals(config: ConfigDict, dataset: Dataset, records: Sequence[Record], file: str) -> Store:
@@ -114,13 +112,13 @@ def _clusters(
 ) -> tuple[Store, Store | None]:
     """With the heatmaps, if those are learnt here."""
     source = _given_heatmaps if config.heatmaps.file else _learnt_heatmaps
-    heatmaps_digest, open_heatmaps, learnt = source(config, dataset, classes)
     hgps = Hgps(**config.hgps.to_dict())
+    heatmaps_digest, open_regions, learnt = source(config, dataset, classes, hgps)
 
     def cluster(missing: list[Record]) -> Iterator[Entry]:
-        heatmaps = open_heatmaps()
+        regions = open_regions()
         return prefetch(
-            lambda r: hgps(Proposals(**boxes[r]), heatmaps(r), r.size)._asdict(), missing
+            lambda r: hgps.cluster(Proposals(**boxes[r]), regions(r), r.size)._asdict(), missing
         )
 
     inputs = {"proposals": boxes.digest, "heatmaps": heatmaps_digest, "classes": list(classes)}
@@ -132,16 +130,15 @@ def _clusters(
 
 
 def _learnt_heatmaps(
-    config: ConfigDict, dataset: Dataset, classes: Sequence[str]
-) -> tuple[str, Callable[[], _Heatmaps], Store | None]:
-    """The key of the heatmaps, a function that makes them if they are missing, and their store."""
+    config: ConfigDict, dataset: Dataset, classes: Sequence[str], hgps: Hgps
+) -> _Source:
     everywhere = sorted(set(classes).intersection(*(record.tags for record in dataset.records)))
     if everywhere:
         problem = f"every image of {dataset.source} is tagged {', '.join(everywhere)}"
         if len(everywhere) == len(classes):
             raise UserError(f"{problem}; add images with other tags, or none, to compare them with")
         _log.warning("%s, so nothing shows where that is; add images without it", problem)
-    cache, recipe = roots(config.data), config.heatmaps.recipe.to_dict()
+    cache, recipe, splits = roots(config.data), config.heatmaps.recipe.to_dict(), config.heatmaps.splits
     features = FeatureStore(
         cache,
         backbone="dinov2",
@@ -153,40 +150,41 @@ def _learnt_heatmaps(
     )
     inputs = {"features": features.digest, "dataset": dataset.digest, "classes": list(classes)}
     store = Store[Record](
-        cache, "heatmaps", {"version": 1} | inputs | recipe, lambda r: (r.digest, r.tags)
+        cache, "heatmaps", {"version": 2} | inputs | recipe, lambda r: (r.digest, r.tags)
     )
 
-    def learn(missing: list[Record]) -> Iterator[Entry]:
+    @functools.cache
+    def trainer() -> Trainer:
         features.extract(dataset.records)
-        return Learner(Recipe(**recipe), features, dataset.records, classes).heatmaps(missing)
+        return Trainer(features, dataset.records, classes, recipe["steps"])
 
-    def read(record: Record) -> list[tuple[int, np.ndarray]]:
+    def unsplit(record: Record) -> Regions:
         entry = store[record]
         maps = (Image.fromarray(heat.astype(np.float32)) for heat in entry["maps"])
         side = min(max(record.size), _LONGEST_HEATMAP)
         size = record.size if side == max(record.size) else scaled_size(record.size, side, side)
-        resized = (heat.resize(size[::-1], Image.Resampling.BILINEAR) for heat in maps)
-        return list(zip(entry["classes"].tolist(), map(np.asarray, resized), strict=True))
+        resized = (np.asarray(heat.resize(size[::-1], Image.Resampling.BILINEAR)) for heat in maps)
+        return hgps.regions(zip(entry["classes"].tolist(), resized, strict=True), record.size)
 
-    def open_heatmaps() -> _Heatmaps:
-        store.fill(dataset.tagged, learn)
-        return read
+    def open_regions() -> Callable[[Record], Regions]:
+        store.fill(dataset.tagged, lambda missing: Learner(Recipe(**recipe), trainer()).heatmaps(missing))
+        return Splitter(trainer(), store, hgps, splits) if splits else unsplit
 
-    return store.digest, open_heatmaps, store
+    return digest([store.digest, splits]), open_regions, store
 
 
 def _given_heatmaps(
-    config: ConfigDict, dataset: Dataset, classes: Sequence[str]
-) -> tuple[str, Callable[[], _Heatmaps], Store | None]:
-    """As `_learnt_heatmaps`, for the authors' <set>_cams_d2.pkl."""
+    config: ConfigDict, dataset: Dataset, classes: Sequence[str], hgps: Hgps
+) -> _Source:
+    """The authors' <set>_cams_d2.pkl."""
     path = as_path(config.heatmaps.file)
 
-    def read(rows: dict[str, dict], record: Record) -> list[tuple[int, np.ndarray]]:
+    def read(rows: dict[str, dict], record: Record) -> Regions:
         maps = row_of(rows, record.id, path)["cams"]
         if not isinstance(maps, dict) or any(np.shape(m) != record.size for m in maps.values()):
             raise UserError(f"{path}: {record.id} needs a dict of maps of size {record.size}")
         _check_classes(np.array(list(maps), int), record, classes, path)
-        return [(int(label), np.asarray(heat)) for label, heat in maps.items()]
+        return hgps.regions([(int(k), np.asarray(heat)) for k, heat in maps.items()], record.size)
 
     return file_digest(path), lambda: functools.partial(read, read_columns(path, "cams")), None
 

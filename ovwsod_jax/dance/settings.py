@@ -25,12 +25,13 @@ def defaults() -> ConfigDict:
         teacher="clusters",
         stages=3,
         regress=False,
+        shared_deltas=False,
     )
     config.proposals = ConfigDict(
         dict(
             train_file="",
             eval_file="",
-            search=dict(long_side=500, scale=100, quality=False),
+            search=dict(long_side=500, scale=100, quality=False, windows=False),
             limit=4000,
         )
     )
@@ -40,24 +41,28 @@ def defaults() -> ConfigDict:
             weights="facebook/dinov2-small",
             short_side=336,
             long_side=448,
-            recipe=dict(steps=600, top_share=0.02, sharpness=10.0, walk=3, sure=0.75, unsure=0.5),
+            recipe=dict(steps=600, top_share=0.02, sharpness=10.0, walk=3, border=0.4),
+            splits=0,
         )
     )
+    config.heatmaps.recipe.update(sure=0.62, unsure=0.48, rounds=2, smoothing=330.0)
     config.hgps = ConfigDict(
         dict(low=0.3, high=0.8, enlarge=1.2, min_area=40, min_pixels=0, min_share=0.0)
     )
-    config.loss = ConfigDict(dict(ignore_below=0.1, weighted=True, ncs=True))
+    config.loss = ConfigDict(dict(ignore_below=0.1, weighted=True, ncs=True, regress_from=0.5))
     config.votes = ConfigDict(
         dict(threshold=0.5, loose_threshold=0.2, loose_classes=("person",), ramp=0)
     )
     config.train.update(
         short_sides=tuple(range(480, 1153, 32)), block_size=2, sample_proposals=0, cluster_slots=128
     )
+    config.train.jittered = 0
     config.eval.update(
         short_side=800,
         score_threshold=1e-5,
         nms_threshold=0.3,
         detections=100,
+        rescored=0,
         tta=True,
         tta_short_sides=(480, 576, 688, 768, 864, 960, 1056, 1152),
         tta_score_threshold=1e-8,
@@ -109,10 +114,12 @@ def check(config: ConfigDict) -> None:
     one_of(config, "model.pixels", "imagenet", "caffe")
     one_of(config, "model.box_head.pooler", "max", "mean")
     within(config, 0, None, "model.stages model.box_head.channels model.box_head.context")
-    within(config, 0, None, "train.sample_proposals heatmaps.recipe.walk")
+    within(config, 0, None, "train.sample_proposals heatmaps.recipe.walk train.jittered eval.rescored")
+    within(config, 0, None, "heatmaps.recipe.border heatmaps.recipe.smoothing heatmaps.splits")
+    within(config, 0.01, 1, "loss.regress_from")
     within(config, 1, None, "model.box_head.bins model.box_head.width proposals.limit hgps.enlarge")
     within(config, 1, None, "train.block_size train.cluster_slots eval.detections")
-    within(config, 1, None, "heatmaps.recipe.steps proposals.search.scale")
+    within(config, 1, None, "heatmaps.recipe.steps heatmaps.recipe.rounds proposals.search.scale")
     within(
         config, 16, None, "train.short_sides eval.short_side eval.tta_short_sides data.long_side"
     )
@@ -127,6 +134,15 @@ def check(config: ConfigDict) -> None:
     require(
         model.base == "wsddn" or model.teacher == "clusters",
         f"WSBDN learns from clusters, so model.teacher={model.teacher} needs model.base=wsddn",
+    )
+    require(model.regress or not config.eval.rescored, "eval.rescored needs model.regress")
+    require(
+        not (config.heatmaps.file and config.heatmaps.splits),
+        "heatmaps.splits works on learnt heatmaps; set it to 0 to use heatmaps.file",
+    )
+    require(
+        not config.train.jittered or config.train.jittered < config.train.sample_proposals / 2,
+        "train.jittered must be under half of train.sample_proposals",
     )
     require(model.teacher != "slv" or model.stages > 1, "SLV needs model.stages of at least 2")
     if model.cache_features:

@@ -117,15 +117,21 @@ def detect(
     score_threshold: float,
     nms_threshold: float,
     limit: int,
+    merge_above: float = 0.0,
 ) -> Detections:
-    """Clips regions to the image, runs NMS within each class and keeps the best `limit`."""
+    """Clips regions to the image, runs NMS within each class and keeps the best `limit`.
+
+    With `merge_above`, each becomes the mean, by score, of the boxes with a higher IoU with it.
+    """
     valid &= jnp.isfinite(boxes).all((1, 2)) & jnp.isfinite(scores).all(1)
     valid = valid[:, None] & (scores > score_threshold)
     boxes = jnp.broadcast_to(clip(boxes, size), (*scores.shape, 4))
     index, kept = nms_by_class(boxes, scores, valid, nms_threshold, limit)
-    return Detections(
-        jnp.where(kept[:, None], boxes.reshape(-1, 4)[index], 0),
-        jnp.where(kept, scores.ravel()[index], 0),
-        index % scores.shape[1],
-        kept,
-    )
+    found, labels = boxes.reshape(-1, 4)[index], index % scores.shape[1]
+    if merge_above:
+        others = jnp.where(valid[..., None], boxes, 0).swapaxes(0, 1)[labels]
+        votes = jnp.where(overlap(found[:, None], others).above(merge_above), scores.T[labels], 0)
+        total = votes.sum(axis=1, keepdims=True)
+        found = jnp.where(total > 0, jnp.sum(votes[..., None] * others, axis=1) / total, found)
+    scores = jnp.where(kept, scores.ravel()[index], 0)
+    return Detections(jnp.where(kept[:, None], found, 0), scores, labels, kept)

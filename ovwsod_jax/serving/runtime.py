@@ -13,7 +13,7 @@ from jaxtyping import Float
 from ovwsod_jax.data import masks
 from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.parallel import cores, prefetch
-from ovwsod_jax.data.proposals import selective_search
+from ovwsod_jax.data.proposals import propose
 from ovwsod_jax.data.records import Found, Record
 from ovwsod_jax.errors import UserError, first_line
 from ovwsod_jax.files import fetched
@@ -74,7 +74,7 @@ class OnnxModel:
         def load(record: Record) -> dict[str, Any]:
             image, extra = read_image(record.image), {} if table is None else {"embeddings": table}
             if self._search:
-                found = selective_search(image, **self._search)
+                found = propose(record, **self._search)
                 extra = {"proposals": found.boxes.astype(np.float32)}
             return {"image": image} | extra
 
