@@ -1,5 +1,6 @@
 """DANCE's rows, and those of the operations."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,16 +12,18 @@ from ml_collections import ConfigDict
 from torchvision import ops
 
 from benchmarks import torch_dance
-from benchmarks.common import Case, Setting, first_rate, onnx_scores, our_step, random_boxes
+from benchmarks.common import Case, Setting, first_rate, flops_of, onnx_scores, our_step, random_boxes
 from ovwsod_jax import settings
 from ovwsod_jax.dance.batches import Batch
 from ovwsod_jax.dance.examples import make_supervision, make_view
 from ovwsod_jax.dance.hgps import Hgps
-from ovwsod_jax.dance.inference import Predictor, Regions
+from ovwsod_jax.dance.inference import Predictor, Regions, average
 from ovwsod_jax.dance.method import Dance
 from ovwsod_jax.data.canvases import stack
+from ovwsod_jax.data.images import resize, scaled_size
 from ovwsod_jax.data.proposals import Proposals
 from ovwsod_jax.engine.mesh import shard
+from ovwsod_jax.ops.host_boxes import mirror, rescale
 from ovwsod_jax.ops.nms import detect
 from ovwsod_jax.ops.roi_align import roi_align
 from ovwsod_jax.ops.roi_pool import roi_pool
@@ -54,17 +57,24 @@ def dance_train(setting: Setting) -> Case:
     config, method, params = _model()
     config.train.block_size = setting.batch
     images = [_image(setting, seed) for seed in range(setting.batch)]
-    shape, size = (*setting.size, setting.proposals), setting.size
-    rows = [
-        Batch(
-            make_view(pixels, size, size, proposals.boxes, shape),
-            make_supervision(proposals, tags, setting.proposals, config.train.cluster_slots),
+
+    def padded(slots: int) -> Batch:
+        size, clusters = setting.size, config.train.cluster_slots
+        return stack(
+            [
+                Batch(
+                    make_view(pixels, size, size, proposals.boxes, (*size, slots)),
+                    make_supervision(proposals, tags, slots, clusters),
+                )
+                for pixels, tags, proposals in images
+            ]
         )
-        for pixels, tags, proposals in images
-    ]
-    batch = stack(rows)
-    ours = our_step(setting, config, method.loss, params, batch)
-    trainer = torch_dance.Trainer(torch_dance.Dance(params).to(setting.device), first_rate(config))
+
+    # As many slots as in the paper's recipe, where half of them are empty too.
+    batch = padded(2 * setting.proposals)
+    ours, flops = our_step(setting, config, method.loss, params, batch, padded(setting.proposals))
+    model = torch_dance.Dance(params).to(setting.device)
+    trainer = torch_dance.Trainer(model, first_rate(config))
     pixels = setting.tensor(batch.view.image)
     theirs = []
     for _, tags, each in images:
@@ -75,19 +85,39 @@ def dance_train(setting: Setting) -> Case:
             each.cluster_members,
         )
         theirs.append(torch_dance.Image(*map(setting.tensor, fields)))
-    return Case(ours, functools.partial(trainer.step, pixels, theirs))
+    baseline = functools.partial(trainer.step, pixels, theirs)
+    return Case(ours, baseline, flops=flops, images=setting.batch, compiled=model.dense_parts())
 
 
-def dance_infer(setting: Setting) -> Case:
+def dance_infer(setting: Setting, tta: bool = False) -> Case:
     config, method, params = _model()
-    pixels, _, proposals = _image(setting, 0)
-    size, boxes = setting.size, proposals.boxes.astype(np.float32)
-    view = shard(stack([make_view(pixels, size, size, boxes, (*size, len(boxes)))]), setting.mesh)
+    config, (pixels, _, proposals) = copy.deepcopy(config), _image(setting, 0)
+    config.eval.tta, size, boxes = tta, setting.size, proposals.boxes.astype(np.float32)
+    # The paper's views of a 688-pixel image, and as much smaller for a smaller one.
+    sides = [side * min(size) // 688 for side in config.eval.tta_short_sides]
+    sizes = [scaled_size(size, side, 4000) for side in sides for _ in range(2)] if tta else [size]
+    ours, theirs = [], []
+    for i, own in enumerate(sizes):
+        image, moved = resize(pixels, own), rescale(boxes, size, own)
+        image, moved = (image[:, ::-1].copy(), mirror(moved, own[1])) if i % 2 else (image, moved)
+        view = make_view(image, own, own, moved, (*own, len(boxes)))
+        ours.append(shard(stack([view]), setting.mesh))
+        theirs.append((setting.tensor(image[None]), setting.tensor(moved)))
     predictor = Predictor(config, method.network(params), params, setting.mesh)
-    model = torch_dance.Dance(params).to(setting.device)
+
+    def detect() -> Any:
+        views = [Regions(*predictor.score(predictor.params, view)) for view in ours]
+        if not tta:
+            return predictor.select(None, views[0]).scores
+        rows = [Regions(*(field[0] for field in view)) for view in jax.device_get(views)]
+        return predictor.found([average(rows, size)])[0].scores
+
+    model, floor = torch_dance.Dance(params).to(setting.device), 1e-8 if tta else 1e-5
     return Case(
-        lambda: predictor.select(None, Regions(*predictor.score(predictor.params, view))).scores,
-        functools.partial(model.detect, setting.tensor(pixels[None]), setting.tensor(boxes)),
+        detect,
+        functools.partial(model.detect, theirs, setting.tensor(boxes), floor),
+        flops=sum(flops_of(predictor.score, predictor.params, view) for view in ours),
+        compiled=model.dense_parts(),
     )
 
 
@@ -128,7 +158,7 @@ def _roi_align(setting: Setting, backward: bool) -> Case:
         pooled = ops.roi_align(maps, rois, 14, 1 / 16, sampling_ratio=0, aligned=True)
         return torch.autograd.grad(pooled.square().sum(), maps)[0] if backward else pooled
 
-    return Case(lambda: ours(features, boxes), baseline, _channels_last)
+    return Case(lambda: ours(features, boxes), baseline, _channels_last, flops_of(ours, features, boxes))
 
 
 def nms_per_class(setting: Setting) -> Case:
@@ -142,12 +172,13 @@ def nms_per_class(setting: Setting) -> Case:
     )
     ours = jax.jit(functools.partial(detect, score_threshold=1e-5, nms_threshold=0.3, limit=100))
     tensors = setting.tensor(boxes), setting.tensor(scores)
-    return Case(lambda: ours(*arrays).scores, lambda _: torch_dance.select(*tensors))
+    return Case(lambda: ours(*arrays).scores, lambda _: torch_dance.select(*tensors, 1e-5))
 
 
 _CASES: dict[str, Callable[[Setting], Case]] = {
     "dance_train": dance_train,
     "dance_infer": dance_infer,
+    "dance_infer_tta": functools.partial(dance_infer, tta=True),
     "dance_onnx": dance_onnx,
     "roi_pool": roi_pool_forward,
     "roi_align": functools.partial(_roi_align, backward=False),
@@ -155,6 +186,6 @@ _CASES: dict[str, Callable[[Setting], Case]] = {
     "nms": nms_per_class,
 }
 CASES = {
-    name: lambda setting, case=case: case(setting.or_else((688, 917), 2))
+    name: lambda setting, case=case: case(setting.or_else((688, 917), (2, 8)))
     for name, case in _CASES.items()
 }

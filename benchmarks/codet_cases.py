@@ -9,7 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from benchmarks import torch_codet
-from benchmarks.common import Case, Setting, first_rate, onnx_scores, our_step, random_boxes
+from benchmarks.common import Case, Setting, first_rate, flops_of, onnx_scores, our_step, random_boxes
 from ovwsod_jax import settings
 from ovwsod_jax.codet import inference, model, objective, start
 from ovwsod_jax.codet.examples import Boxed, Captioned, View, make_truth, make_view
@@ -47,13 +47,14 @@ def _views(count: int, size: tuple[int, int]) -> list[View]:
 def _step(setting: Setting, losses: Callable, batch: Any, name: str, *inputs: Any) -> Case:
     """An update from one kind of image. `name` is the baseline's method for it."""
     (config, network, params), theirs = _model(), _theirs(setting)
-    ours = our_step(setting, config, lambda p, x, _: losses(config, network, p, x), params, batch)
+    ours, flops = our_step(setting, config, lambda p, x, _: losses(config, network, p, x), params, batch)
     loss = functools.partial(getattr(theirs, name), setting.tensor(batch.view.image), *inputs)
-    return Case(ours, functools.partial(torch_codet.Trainer(theirs, first_rate(config)).step, loss))
+    step = functools.partial(torch_codet.Trainer(theirs, first_rate(config)).step, loss)
+    return Case(ours, step, flops=flops, images=len(batch.seed), compiled=theirs.dense_parts())
 
 
 def detection_step(setting: Setting) -> Case:
-    setting, train = setting.or_else((800, 1067), 1), _model()[0].train
+    setting, train = setting.or_else((800, 1067), (1, 2)), _model()[0].train
     train.block_size, rng, rows, truths = setting.batch, np.random.default_rng(0), [], []
     anchors = 15 * np.prod(-(-np.array(setting.size) // 16))
     for seed, view in enumerate(_views(setting.batch, setting.size)):
@@ -70,7 +71,7 @@ def detection_step(setting: Setting) -> Case:
 
 
 def caption_step(setting: Setting) -> Case:
-    setting, rng = setting.or_else((400, 533), 8), np.random.default_rng(0)
+    setting, rng = setting.or_else((400, 533), (8, 8)), np.random.default_rng(0)
     _model()[0].train.caption_block_size = count = setting.batch + setting.batch % 2
     batch = Captioned(
         stack(_views(count, setting.size)),
@@ -85,22 +86,27 @@ def caption_step(setting: Setting) -> Case:
 
 def infer(setting: Setting) -> Case:
     config, network, params = _model()
-    view = stack(_views(1, setting.or_else((800, 1067), 1).size))
+    view = stack(_views(1, setting.size or (800, 1067)))
     detect = per_image(functools.partial(inference.detect, config.eval, network), setting.mesh)
     inputs = place(params, setting.mesh), shard(view, setting.mesh)
-    theirs = functools.partial(_theirs(setting).detect, setting.tensor(view.image))
-    return Case(lambda: detect(*inputs).scores, theirs)
+    theirs = _theirs(setting)
+    return Case(
+        lambda: detect(*inputs).scores,
+        functools.partial(theirs.detect, setting.tensor(view.image)),
+        flops=flops_of(detect, *inputs),
+        compiled=theirs.dense_parts(),
+    )
 
 
 def onnx(setting: Setting) -> Case:
-    (config, _, params), (view,) = _model(), _views(1, setting.or_else((800, 1067), 1).size)
+    (config, _, params), (view,) = _model(), _views(1, setting.size or (800, 1067))
     servable = methods.create(config, ()).servable(params, False)
     return infer(setting)._replace(ours=onnx_scores(servable, image=view.image))
 
 
 CASES = {
-    "codet_detection": detection_step,
-    "codet_caption": caption_step,
+    "codet_train_detection": detection_step,
+    "codet_train_caption": caption_step,
     "codet_infer": infer,
     "codet_onnx": onnx,
 }

@@ -1,7 +1,7 @@
 """What the cases share. Each gives our work and PyTorch's, on the same generated inputs."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import torch
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from ovwsod_jax.engine import optimizer
+from ovwsod_jax.engine import costs, optimizer
 from ovwsod_jax.engine.mesh import place, shard
 from ovwsod_jax.engine.method import Servable
 from ovwsod_jax.engine.step import Loss, State, make_step
@@ -26,7 +26,9 @@ class Setting(NamedTuple):
     proposals: int
     batch: int | None
 
-    def or_else(self, size: tuple[int, int], batch: int) -> "Setting":
+    def or_else(self, size: tuple[int, int], batches: tuple[int, int]) -> "Setting":
+        """`batches` are for a CPU and for a GPU."""
+        batch = batches[self.device.type != "cpu"]
         return self._replace(size=self.size or size, batch=self.batch or batch)
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
@@ -34,12 +36,25 @@ class Setting(NamedTuple):
 
 
 class Case(NamedTuple):
-    """`ours` and `baseline` must return the same numbers. The baseline is told whether to use
-    bfloat16, and its result is passed through `layout` to be compared."""
+    """`ours` and `baseline` must return the same numbers.
+
+    Attributes:
+      baseline: It is told whether to use bfloat16, and `layout` makes its result comparable.
+      flops: Those of our products and convolutions, without padding.
+      compiled: The baseline's parts that `torch.compile` can take whole.
+    """
 
     ours: Callable[[], Any]
     baseline: Callable[[bool], torch.Tensor]
     layout: Callable[[torch.Tensor], torch.Tensor] = lambda x: x
+    flops: float = 0.0
+    images: int = 1
+    compiled: Sequence[torch.nn.Module] = ()
+
+
+def flops_of(function: jax.stages.Wrapped, *arguments: Any) -> float:
+    jaxpr = function.trace(*arguments).jaxpr.jaxpr
+    return costs.estimate(jaxpr, jax.default_backend() == "cpu").flops
 
 
 def random_boxes(rng: np.random.Generator, count: int, size: tuple[int, int]) -> np.ndarray:
@@ -51,9 +66,9 @@ def random_boxes(rng: np.random.Generator, count: int, size: tuple[int, int]) ->
 
 
 def our_step(
-    setting: Setting, config: ConfigDict, loss: Loss, params: dict[str, Any], batch: Any
-) -> Callable[[], jax.Array]:
-    """Each call makes the loop's update on the same batch, and gives the loss."""
+    setting: Setting, config: ConfigDict, loss: Loss, params: dict[str, Any], batch: Any, unpadded: Any = None
+) -> tuple[Callable[[], jax.Array], float]:
+    """A function that makes the loop's update on one batch and gives the loss, and its FLOPs."""
     batch, params = shard(batch, setting.mesh), jax.tree.map(np.copy, params)
     trained, frozen = place(optimizer.split(params, config.model.frozen), setting.mesh)
     transform = optimizer.create(config.optimizer, config.train.steps)
@@ -65,7 +80,7 @@ def our_step(
         state, metrics = jax.block_until_ready(update(state, frozen, batch, 0))
         return metrics["loss"]
 
-    return step
+    return step, flops_of(update, state, frozen, unpadded or batch, 0)
 
 
 def onnx_scores(servable: Servable, **inputs: np.ndarray) -> Callable[[], np.ndarray]:

@@ -85,6 +85,9 @@ class Codet(nn.Module):
         self.register_buffer("mean", torch.tensor([103.53, 116.28, 123.675]))
         self.to(memory_format=torch.channels_last)
 
+    def dense_parts(self) -> list[nn.Module]:
+        return [self.fixed, self.backbone, self.res5]
+
     def features(self, pixels: Tensor) -> Tensor:
         return self.backbone(self.fixed((pixels.flip(3) - self.mean).permute(0, 3, 1, 2)))
 

@@ -79,14 +79,20 @@ class Dance(nn.Module):
         return total
 
     @torch.inference_mode()
-    def detect(self, pixels: Tensor, boxes: Tensor, mixed: bool) -> Tensor:
-        """The scores of the best 100 detections."""
-        scores = self.classes[-1](self.features(pixels, [boxes], mixed)).softmax(1)[:, :-1]
-        return select(boxes, scores)
+    def detect(
+        self, views: Sequence[tuple[Tensor, Tensor]], boxes: Tensor, floor: float, mixed: bool
+    ) -> Tensor:
+        """The scores of the best 100 detections, from each view's pixels and boxes."""
+        features = (self.features(pixels, [own], mixed) for pixels, own in views)
+        scores = sum(self.classes[-1](x).softmax(1)[:, :-1] for x in features)
+        return select(boxes, scores / len(views), floor)
+
+    def dense_parts(self) -> list[nn.Module]:
+        return [self.backbone, self.box_head]
 
 
-def select(boxes: Tensor, scores: Tensor) -> Tensor:
-    rows, labels = torch.nonzero(scores > 1e-5, as_tuple=True)
+def select(boxes: Tensor, scores: Tensor, floor: float) -> Tensor:
+    rows, labels = torch.nonzero(scores > floor, as_tuple=True)
     candidates = scores[rows, labels]
     return candidates[ops.batched_nms(boxes[rows], candidates, labels, 0.3)[:100]]
 

@@ -24,7 +24,7 @@ _COMMANDS = {
     "check": "before a launch: lower the training step, and print its shapes, FLOPs and memory",
 }
 _USING = ("predict", "export", "bundle")
-_OVERRIDE = "--config."
+_OVERRIDE, _LATER = "--config.", "--then."
 _EPILOG = "Set any field of the config with --config.a.b=value."
 
 
@@ -42,7 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         rest, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
         if rest and rest[0].startswith("-") and rest[0] not in ("-h", "--help"):
             rest.insert(0, "train")
-        args = _parser().parse_args(rest)
+        rest, later = split_overrides(rest, _LATER)
+        args = _parser().parse_args(rest, argparse.Namespace(then=None, later=later))
+        if later and not args.then:
+            raise UserError(f"{_LATER}{next(iter(later))} needs a second stage: pass --then=CONFIG")
         (_use if args.command in _USING else _run)(args, overrides)
     except (UserError, OSError) as error:
         return _fail(f"error: {error}", 1)
@@ -62,13 +65,13 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def split_overrides(argv: Sequence[str], prefix: str = _OVERRIDE) -> tuple[list[str], dict[str, str]]:
     rest, overrides, words = [], {}, iter(argv)
     for word in words:
-        if not word.startswith(_OVERRIDE):
+        if not word.startswith(prefix):
             rest.append(word)
             continue
-        name, equals, value = word.removeprefix(_OVERRIDE).partition("=")
+        name, equals, value = word.removeprefix(prefix).partition("=")
         overrides[name] = value if equals else next(words, "--")
         if not equals and overrides[name].startswith("--"):
             raise UserError(f"{word} needs a value, as in {word}=VALUE")
@@ -111,6 +114,8 @@ def _parser() -> argparse.ArgumentParser:
         if name in ("train", "prepare", "check"):
             add("--scale", type=int, default=1, metavar="K", help="take a batch K times as large")
         if name == "train":
+            second = "a second stage on the first one's boxes; set its fields with --then.a.b=value"
+            add("--then", metavar="CONFIG", help=second)
             add("--profile", type=_steps, default=range(0), metavar="A:B", help="trace these steps")
         if name in ("train", "prepare", "eval"):
             add = command.add_argument_group("several hosts").add_argument
@@ -168,8 +173,10 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     from ovwsod_jax import settings
 
     config = settings.load(args.config, overrides) if "config" in args else None
-    if config and "scale" in args and args.scale != 1:
-        settings.scale(config, args.scale)
+    student = settings.load_student(args.then, args.later, config) if config and args.then else None
+    if "scale" in args and args.scale != 1:
+        for each in filter(None, (config, student)):
+            settings.scale(each, args.scale)
     if "distributed" in args:
         _join(args)
 
@@ -184,7 +191,7 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     elif args.command == "prepare":
         commands.prepare(config, args.platform)
     else:
-        commands.train(config, args.workdir, args.platform, args.profile)
+        commands.train(config, args.workdir, args.platform, args.profile, student)
 
 
 def _use(args: argparse.Namespace, overrides: dict[str, str]) -> None:

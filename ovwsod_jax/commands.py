@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from ovwsod_jax import hosts
 from ovwsod_jax import workdir as runs
+from ovwsod_jax.data import pseudo_boxes
 from ovwsod_jax.data.records import Dataset, Found, Record
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.data.spelling import respelled
@@ -19,7 +20,7 @@ from ovwsod_jax.engine import method as methods
 from ovwsod_jax.engine.method import Method
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.evaluation import scoring, voc
-from ovwsod_jax.files import as_path, write_json
+from ovwsod_jax.files import absolute, as_path, write_json
 from ovwsod_jax.nets.weights import Params
 from ovwsod_jax.report.gathering import Evaluation, write_report
 from ovwsod_jax.serving import outputs
@@ -36,11 +37,21 @@ def prepare(config: ConfigDict, platform: str | None = None) -> None:
 
 
 def train(
-    config: ConfigDict, workdir: Path, platform: str | None = None, profiled: range = range(0)
+    config: ConfigDict,
+    workdir: Path,
+    platform: str | None = None,
+    profiled: range = range(0),
+    student: ConfigDict | None = None,
 ) -> dict[str, float]:
-    """Prepares what is missing, trains or resumes, evaluates on any `data.eval`, and reports."""
+    """Prepares what is missing, trains or resumes, evaluates on any `data.eval`, and reports.
+
+    A `student` is then trained in the same way, on the boxes that this run finds.
+    """
     mesh = meshes.start(config, platform)
     meshes.check_batch_size(config.train.batch_size, mesh)
+    if student:  # Its mistakes should not wait for its teacher.
+        meshes.check_batch_size(student.train.batch_size, mesh)
+        methods.create(student, ())
     run, splits = _read_splits(config)
     method = methods.create(config, run.classes)
     with runs.claim(workdir, run, functools.partial(checkpoints.any_in, workdir)):
@@ -53,7 +64,17 @@ def train(
         result = _evaluate(method, run, params, mesh, workdir, splits) if "eval" in splits else None
         local = meshes.local(mesh)
         hosts.first(lambda: write_report(workdir, run, method, params, local, splits, result))
-        return result.scores if result else {}
+        if not student:
+            return result.scores if result else {}
+
+        dataset = splits["train"]
+        path = pseudo_boxes.path_of(dataset, absolute(workdir))
+        if not hosts.first(path.exists):
+            found = (result and result.located) or _detect(method, params, mesh, dataset.tagged, "train")
+            hosts.first(lambda: pseudo_boxes.write(path, dataset, found, run.classes))
+    _log.info("second stage: %s learns from %s", workdir / runs.STUDENT, path)
+    student.data.train = str(path)
+    return train(student, workdir / runs.STUDENT, platform)
 
 
 def evaluate(
@@ -168,4 +189,4 @@ def _evaluate(
             print(f"pictures: {workdir / 'pictures'}")
         return scores
 
-    return Evaluation(hosts.first(score), found, classes)
+    return Evaluation(hosts.first(score), found, classes, located)

@@ -17,6 +17,7 @@ from ml_collections import ConfigDict
 from ovwsod_jax.errors import UserError
 
 _SHIPPED = Path(__file__).parent / "configs"
+_INHERITED = ("seed", "precision", "data.eval", "data.cache", "data.threads")
 _DATA_FIELDS = ("data.train", "data.eval", "data.captions", "data.cache")
 
 
@@ -83,6 +84,17 @@ def load(spec: str, overrides: Mapping[str, str]) -> ConfigDict:
         require(variant in variants, f"{name} has no variant {variant}; it has {list(variants)}")
         config.lock().update_from_flattened_dict(variants[variant])
     return _finish(config, overrides)
+
+
+def load_student(spec: str, overrides: Mapping[str, str], teacher: ConfigDict) -> ConfigDict:
+    """As `load`, for a second stage. It takes its teacher's seed, cache and evaluation set."""
+    require("data.train" not in overrides, "a second stage's data.train is the first one's boxes")
+    student = load(spec, {name: str(_get(teacher, name)) for name in _INHERITED} | dict(overrides))
+    require(
+        "captions" in student.data and "captions" not in teacher.data,
+        "--then needs a config that learns from boxes, after one that learns from tags",
+    )
+    return student
 
 
 def restore(stored: dict[str, Any], overrides: Mapping[str, str]) -> ConfigDict:

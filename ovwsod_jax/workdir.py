@@ -18,9 +18,11 @@ FORMAT_VERSION = 1
 IMPORTED = "imported"
 # What a bundle has beside its config.json.
 BUNDLED = "model.safetensors"
+# The work directory of a second stage, inside that of the first.
+STUDENT = "student"
 
 _OUTPUTS = "checkpoints frozen metrics.jsonl eval.json results results.tar.gz discovered".split()
-_OUTPUTS.append("report.html")
+_OUTPUTS += ["report.html", "pseudo_boxes.json", "pseudo_boxes.array_record", STUDENT]
 
 # Fields that do not change what is learnt. The training set is compared by its content instead.
 _FREE = (

@@ -116,11 +116,13 @@ class BoxedBatches:
             self._config.train,
             None,
         )
-        objects = examples.usable(objects._replace(boxes=place.boxes(objects.boxes)), place.size)
+        objects = objects._replace(boxes=place.boxes(objects.boxes))
+        ignored = objects.boxes[objects.difficult] if self._config.loss.ignore_difficult else None
+        objects = examples.usable(objects, place.size)
         if objects.masks is not None:
             outlines = outline(objects.masks, place.points, train.vertex_slots)
         labels = [self._labels[name] for name in objects.names]
-        return examples.make_truth(objects.boxes, labels, train.object_slots, outlines)
+        return examples.make_truth(objects.boxes, labels, train.object_slots, outlines, ignored)
 
 
 class CaptionedBatches:

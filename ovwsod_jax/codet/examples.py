@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from ovwsod_jax.data.canvases import pad
 from ovwsod_jax.data.images import Size
 from ovwsod_jax.data.records import Objects
+from ovwsod_jax.ops.boxes import overlap
 from ovwsod_jax.ops.polygons import Outline
 
 
@@ -28,13 +30,24 @@ class View(NamedTuple):
 
 
 class Truth(NamedTuple):
-    """An image's objects, and how many more found no slot."""
+    """An image's objects, and how many more found no slot.
+
+    Attributes:
+      ignored: What overlaps these boxes is not taken for background. Unused slots hold zeros.
+    """
 
     boxes: Float[Array, "G 4"]
     labels: Int[Array, " G"]
     valid: Bool[Array, " G"]
     dropped: Int[Array, ""]
     outlines: Outline | None = None
+    ignored: Float[Array, "G 4"] | None = None
+
+    def is_clear(self, boxes: Float[Array, "R 4"], threshold: float) -> Bool[Array, " R"]:
+        """Whether each box's IoU with all ignored ones is below `threshold`."""
+        if self.ignored is None:
+            return jnp.ones(len(boxes), bool)
+        return ~overlap(boxes[:, None], self.ignored).at_least(threshold).any(axis=1)
 
 
 class Boxed(NamedTuple):
@@ -91,7 +104,7 @@ def usable(objects: Objects, size: Size) -> Objects:
 
 
 def make_truth(
-    boxes: np.ndarray, labels: Sequence[int], slots: int, outlines: Outline | None = None
+    boxes: np.ndarray, labels: Sequence[int], slots: int, outlines: Outline | None = None, ignored: np.ndarray | None = None
 ) -> Truth:
     """If there are too many objects, the first ones are kept."""
     fields: list[Any] = [
@@ -100,5 +113,6 @@ def make_truth(
         np.arange(slots) < len(boxes),
         np.int32(max(len(boxes) - slots, 0)),
         outlines and jax.tree.map(lambda x: pad(x[:slots], [slots]), outlines),
+        None if ignored is None else pad(ignored[:slots].astype(np.float32), [slots]),
     ]
     return Truth(*fields)

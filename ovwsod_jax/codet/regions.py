@@ -78,7 +78,8 @@ def sample_regions(
     boxes, nearest, labels, _ = label(
         jnp.vstack([proposals.boxes, truth.boxes]), valid, truth, stage
     )
-    chosen, positive, valid = sample(key, labels >= 0, valid & (labels < 0), count, count // 4)
+    negative = valid & (labels < 0) & truth.is_clear(boxes, stage.foreground_from)
+    chosen, positive, valid = sample(key, labels >= 0, negative, count, count // 4)
     return Regions(boxes[chosen], nearest[chosen], jnp.where(positive, labels[chosen], -1), valid)
 
 

@@ -116,7 +116,8 @@ def label(anchors: Anchors, truth: Truth) -> tuple[Bool[Array, " A"], Bool[Array
     best = jnp.any(iou > iou.max(axis=0) * (1 - _TIE), axis=1)
     highest = iou.max(axis=1)
     positive = best | (highest >= _POSITIVE_FROM)
-    return positive, anchors.valid & ~positive & (highest < _NEGATIVE_BELOW)
+    clear = (highest < _NEGATIVE_BELOW) & truth.is_clear(boxes, _NEGATIVE_BELOW)
+    return positive, anchors.valid & ~positive & clear
 
 
 def losses(

@@ -39,7 +39,7 @@ def defaults() -> ConfigDict:
     config.loss = ConfigDict(
         dict(captions=0.1, image_text=1.0, near=0.125, far=1.25, mask_mentioned=False)
     )
-    config.loss.update(federated=0, listed_counts=True)
+    config.loss.update(federated=0, listed_counts=True, ignore_difficult=False)
     config.train.update(
         steps=180_000,
         box_share=0.5,
@@ -55,6 +55,7 @@ def defaults() -> ConfigDict:
         jitter=(0.0, 0.0),
         caption_jitter=(0.0, 0.0),
         class_groups=True,
+        empty_images=False,
         repeat_threshold=0.0,
         object_slots=100,
         vertex_slots=256,
@@ -176,6 +177,10 @@ def _check_cascade(config: ConfigDict) -> None:
         require(value > 0 and value % step == 0, f"model.{name} must be a multiple of {step}")
     needs = f"one of the backbones {', '.join(_CASCADES)}"
     require(is_cascade(config) or not model.mask_channels, f"model.mask_channels needs {needs}")
+    require(
+        not (is_cascade(config) and config.loss.ignore_difficult),
+        "loss.ignore_difficult needs the backbone resnet50 or dinov2",
+    )
     if model.square:
         longest = [config.data.long_side]
         longest += [train.short_side, train.box_stage_side] * any(train.jitter)

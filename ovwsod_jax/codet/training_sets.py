@@ -33,7 +33,7 @@ def read(config: ConfigDict) -> Training:
         if not dataset.load_masks:
             raise UserError(f"{dataset.source} has no masks; set model.mask_channels to 0")
         dataset = dataset.with_masks()
-    boxed, boxes_digest = _with_boxes(dataset)
+    boxed, boxes_digest = _with_boxes(config, dataset)
     known = {name.casefold() for name in boxed.categories}
     more = [name for name in concepts.listed(config.concepts) if name.casefold() not in known]
     classes, splits = (*boxed.categories, *more), {"train": boxed}
@@ -51,16 +51,17 @@ def read(config: ConfigDict) -> Training:
     return Training(splits, classes, digest(content), boxed.classes)
 
 
-def _with_boxes(dataset: Dataset) -> tuple[Dataset, str]:
-    """The images that have an object to train on, tagged by those objects; and their digest."""
+def _with_boxes(config: ConfigDict, dataset: Dataset) -> tuple[Dataset, str]:
+    """The images to train on, tagged by their objects; and their digest."""
     objects: dict[Path, Objects] = {}
     records: list[Record] = []
     for record in dataset.records if dataset.read_objects else ():
         assert dataset.read_objects
-        if (own := usable(dataset.read_objects(record), record.size)).names:
-            objects[record.path] = own
+        every = dataset.read_objects(record)
+        if (own := usable(every, record.size)).names or config.train.empty_images:
+            objects[record.path] = every if config.loss.ignore_difficult else own
             records.append(dataclasses.replace(record, tags=tuple(sorted(set(own.names)))))
-    if not records:
+    if not any(record.tags for record in records):
         raise UserError(
             f"{dataset.source} has no boxes; CoDet needs them for some classes, from a COCO file "
             "or a VOC list, and takes captions as data.captions"
@@ -71,12 +72,14 @@ def _with_boxes(dataset: Dataset) -> tuple[Dataset, str]:
         read_objects=lambda record: objects[record.path],
         categories=dataset.vocabulary,
     )
-    counts = len(records), len(dataset.records), len(boxed.classes), len(boxed.categories)
+    counts = len(boxed.tagged), len(dataset.records), len(boxed.classes), len(boxed.categories)
     _log.info("boxes: in %d of %d images, for %d of %d classes", *counts)
     content: list[Any] = [
         (r.digest, objects[r.path].boxes.tolist(), objects[r.path].names) for r in records
     ]
     shapes = [digest(_plain(own.masks)) for own in objects.values() if own.masks]
+    if config.loss.ignore_difficult:
+        content.append([own.difficult.tolist() for own in objects.values()])
     return boxed, digest(content + shapes)
 
 

@@ -33,7 +33,7 @@ def get_config() -> ConfigDict:
     config.train.update(steps=1000, sample_proposals=128, jittered=24, cluster_slots=32)
     config.train.checkpoint_every = 200
     config.optimizer.update(
-        name="adamw", rate=1e-3, weight_decay=0.05, bias_rate_factor=1.0, schedule="cosine"
+        name="adamw", rate=3e-3, weight_decay=0.05, bias_rate_factor=1.0, schedule="cosine"
     )
     config.optimizer.update(warmup=0.05, warmup_factor=0.1)
     # Large enough that Adam does not blow rounding noise up into whole steps.

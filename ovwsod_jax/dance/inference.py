@@ -142,7 +142,7 @@ class Predictor:
             regions = []
             for row, index in enumerate(group):
                 own = [Regions(*(field[row] for field in output)) for output in outputs]
-                regions.append(_average(own, records[index].size) if config.eval.tta else own[0])
+                regions.append(average(own, records[index].size) if config.eval.tta else own[0])
             yield list(dict.fromkeys(group)), regions
 
     def _needs(self, source: Source, group: Sequence[Record]) -> list[np.ndarray]:
@@ -151,7 +151,7 @@ class Predictor:
         return [source.need(same, slots) for same in zip(*sizes, strict=True)]
 
 
-def _average(views: Sequence[Regions], size: Size) -> Regions:
+def average(views: Sequence[Regions], size: Size) -> Regions:
     """The mean over the views of each proposal's scores and boxes, at the original size."""
     valid = views[0].valid
     scores, boxes = [], []

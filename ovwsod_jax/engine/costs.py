@@ -50,8 +50,8 @@ def exchanged(lowered: jax.stages.Lowered, devices: int) -> int:
     return total * (devices - 1) // devices
 
 
-def estimate(jaxpr: core.Jaxpr) -> Costs:
-    """A `while` loop counts once, and a choice by platform as on an accelerator."""
+def estimate(jaxpr: core.Jaxpr, on_cpu: bool = False) -> Costs:
+    """A `while` loop counts once, and a choice as its last branch, unless a CPU has its own."""
     written: list[int] = []
     needed_until: list[int] = []
     events: list[tuple[list[int], int]] = []
@@ -71,14 +71,14 @@ def estimate(jaxpr: core.Jaxpr) -> Costs:
         for equation in jaxpr.eqns:
             name, inner = equation.primitive.name, list(_inner(equation))
             if inner and name not in _LOOPS and not name.startswith(_WRITERS):
-                given = of(equation.invars)[len(equation.invars) - len(inner[-1].invars) :]
-                results = visit(inner[-1], given)
+                taken = inner[0 if on_cpu and equation.params.get("branches_platforms") else -1]
+                results = visit(taken, of(equation.invars)[len(equation.invars) - len(taken.invars) :])
             else:
                 read = frozenset().union(*of(equation.invars))
                 results = [read] * len(equation.outvars)
                 if name in _LOOPS or name.startswith(_WRITERS):
                     body = (
-                        estimate(max(inner, key=lambda j: len(j.eqns)))
+                        estimate(max(inner, key=lambda j: len(j.eqns)), on_cpu)
                         if name in _LOOPS
                         else Costs(_flops(equation), 0)
                     )

@@ -1,4 +1,4 @@
-"""COCO's metrics by pycocotools, and LVIS's by hotcoco, for boxes or masks."""
+"""COCO's and LVIS's metrics by hotcoco, for boxes or masks."""
 
 import contextlib
 import io
@@ -62,37 +62,21 @@ def score(
     for id, row in enumerate(objects + detections, 1):
         row["id"] = id
     with contextlib.redirect_stdout(io.StringIO()):
-        summary, precision = (_lvis if federation else _coco)(
-            both, "segm" if mask_sizes else "bbox"
-        )
+        summary, precision = _evaluate(both, "segm" if mask_sizes else "bbox", bool(federation))
     # Its axes are IoU, recall, class, area and the most detections. What has no object is -1.
     by_class = np.asarray(precision)[0, :, :, 0, -1].mean(axis=0)
     scores = summary | {f"AP50/{name}": ap for name, ap in zip(classes, by_class, strict=True)}
     return {key: 100 * float(value) for key, value in scores.items() if value >= 0}
 
 
-def _coco(both: _Rows, kind: str) -> tuple[dict[str, float], Any]:
-    from pycocotools.coco import COCO
-    from pycocotools.cocoeval import COCOeval
-
-    indexed = [COCO(), COCO()]
-    for coco, content in zip(indexed, both, strict=True):
-        coco.dataset = content
-        coco.createIndex()
-    evaluation = COCOeval(*indexed, kind)
-    evaluation.evaluate()
-    evaluation.accumulate()
-    evaluation.summarize()
-    return dict(zip(_SUMMARY, evaluation.stats, strict=True)), evaluation.eval["precision"]
-
-
-def _lvis(both: _Rows, kind: str) -> tuple[dict[str, float], Any]:
+def _evaluate(both: _Rows, kind: str, lvis: bool) -> tuple[dict[str, float], Any]:
     import hotcoco
 
     truth, found = map(hotcoco.COCO, both)
-    evaluation = hotcoco.COCOeval(truth, found, kind, lvis_style=True)
+    evaluation = hotcoco.COCOeval(truth, found, kind, lvis_style=lvis)
     evaluation.run()
-    summary = {key.replace("@", ""): value for key, value in evaluation.get_results().items()}
+    named = {key.replace("@", ""): value for key, value in evaluation.get_results().items()}
+    summary = named if lvis else dict(zip(_SUMMARY, evaluation.stats or (), strict=True))
     return summary, cast(dict, evaluation.eval)["precision"]
 
 

@@ -6,13 +6,19 @@ from numpy.typing import ArrayLike
 
 
 def area(boxes: Num[np.ndarray, "*N 4"]) -> Num[np.ndarray, "*N"]:
-    return np.prod(boxes[..., 2:] - boxes[..., :2], axis=-1)
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def common(a: Num[np.ndarray, "*#N 4"], b: Num[np.ndarray, "*#N 4"]) -> Num[np.ndarray, "*N"]:
+    """The area that both cover."""
+    width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
+    height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
+    return np.maximum(width, 0) * np.maximum(height, 0)
 
 
 def iou(a: Num[np.ndarray, "*#N 4"], b: Num[np.ndarray, "*#N 4"]) -> Float[np.ndarray, "*N"]:
-    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
-    common = np.prod(np.maximum(sides, 0), axis=-1)
-    return common / np.where(common > 0, area(a) + area(b) - common, 1)
+    both = common(a, b)
+    return both / np.where(both > 0, area(a) + area(b) - both, 1)
 
 
 def mirror(boxes: Float[np.ndarray, "*N 4"], width: int) -> Float[np.ndarray, "*N 4"]:

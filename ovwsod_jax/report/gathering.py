@@ -26,11 +26,12 @@ _BY_TAGS = (
 
 
 class Evaluation(NamedTuple):
-    """`found` belongs to the "eval" split."""
+    """`found` belongs to the "eval" split, and `located` to the tagged training images."""
 
     scores: dict[str, float]
     found: Sequence[Found]
     classes: Sequence[str]
+    located: Sequence[Found] | None = None
 
 
 def write_report(

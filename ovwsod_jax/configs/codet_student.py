@@ -1,0 +1,20 @@
+"""The second stage: `codet_small`'s detector, taught by the boxes that DANCE finds.
+
+    python main.py --config=dance_small --then=codet_student --workdir=runs/mine \\
+        --config.data.train=tags.csv
+
+It needs no proposals, and can go on to learn from captions. docs/results.md has the figures.
+"""
+
+from ml_collections import ConfigDict
+
+from ovwsod_jax.configs import codet_small
+
+
+def get_config() -> ConfigDict:
+    config = codet_small.get_config()
+    config.loss.ignore_difficult = True
+    config.train.update(box_share=1.0, empty_images=True, repeat_threshold=0.0)
+    config.train.update(steps=2000, batch_size=8, candidates=600, proposals=128, regions=64)
+    config.eval.update(nms_threshold=0.4, merge_above=0.6)
+    return config
