@@ -76,7 +76,7 @@ def _evaluate(both: _Rows, kind: str, lvis: bool) -> tuple[dict[str, float], Any
     evaluation = hotcoco.COCOeval(truth, found, kind, lvis_style=lvis)
     evaluation.run()
     named = {key.replace("@", ""): value for key, value in evaluation.get_results().items()}
-    summary = named if lvis else dict(zip(_SUMMARY, evaluation.stats or (), strict=True))
+    summary = named if lvis else dict(zip(_SUMMARY, np.asarray(evaluation.stats), strict=True))
     return summary, cast(dict, evaluation.eval)["precision"]
 
 

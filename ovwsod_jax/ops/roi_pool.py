@@ -61,7 +61,8 @@ def _bin_edges(first: Array, last: Array, bins: int, size: Array, room: int) -> 
 
 @jax.custom_vjp
 def _pool(features: Array, rows: Array, columns: Array) -> Array:
-    best = _reduce_bins(features, rows, columns, jnp.maximum)
+    tables = _Tables(features.shape, rows, columns)
+    best = tables.reduce(tables.build(features, jnp.maximum), jnp.maximum)
     return jnp.where(_filled(rows, columns), best, 0)
 
 
@@ -70,12 +71,25 @@ def _pool_forward(*inputs: Array) -> tuple[Array, tuple[Array, ...]]:
 
 
 def _pool_backward(inputs: tuple[Array, ...], grad: Array) -> tuple[Array, None, None]:
+    """The gradient goes back the way that the maximum came, so it is scattered in whole rows."""
     features, rows, columns = inputs
+    tables = _Tables(features.shape, rows, columns)
     position = jnp.arange(features.size).reshape(features.shape)
-    _, winner = _reduce_bins((features, position), rows, columns, _first_maximum)
+    values, pull, positions = jax.vjp(
+        lambda x: tables.build((x, position), _first_maximum), features.astype("f4"), has_aux=True
+    )
+    _, winner = tables.reduce((values, positions), _first_maximum)
+
+    def spread(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, left = state
+        for index in tables.corners(turn):
+            wins = positions.at[index].get(mode="clip") == winner
+            total, left = total.at[index].add(jnp.where(wins, left, 0)), jnp.where(wins, 0, left)
+        return total, left
+
     grad = jnp.where(_filled(rows, columns), grad, 0).astype(jnp.float32)
-    total = jnp.zeros(features.size).at[winner].add(grad)
-    return total.reshape(features.shape).astype(features.dtype), None, None
+    total, _ = lax.fori_loop(0, tables.turns, spread, (jnp.zeros_like(values), grad))
+    return pull(total)[0].astype(features.dtype), None, None
 
 
 _pool.defvjp(_pool_forward, _pool_backward)
@@ -90,30 +104,41 @@ def _filled(rows: Array, columns: Array) -> Array:
     return ((rows[1] > rows[0])[:, :, None] & (columns[1] > columns[0])[:, None, :])[..., None]
 
 
-def _reduce_bins(cells: Cells, rows: Array, columns: Array, merge: Merge) -> Cells:
-    """Merges the cells of every bin. An empty bin holds an arbitrary cell."""
-    height, width, channels = jax.tree.leaves(cells)[0].shape
-    tall, wide = _windows(height, rows.shape[-1]), _windows(width, columns.shape[-1])
-    tables = [
-        table for strip in _widen(cells, tall, 0, merge) for table in _widen(strip, wide, 1, merge)
-    ]
-    stacked = jax.tree.map(lambda *each: jnp.stack(each).reshape(-1, channels), *tables)
+class _Tables:
+    """The tables of a map of `shape`, stacked as rows of channels, and where some bins look."""
 
-    def look_up(down: Array | int, across: Array | int) -> Cells:
-        row_level, ys = _cover(rows, tall, down)
-        column_level, xs = _cover(columns, wide, across)
-        top = row_level * len(wide) * height * width
-        left = column_level * height * width
-        corners = [(top + y * width)[:, :, None] + (left + x)[:, None] for y in ys for x in xs]
-        found = [jax.tree.map(lambda t, i=i: t.at[i].get(mode="clip"), stacked) for i in corners]
-        return functools.reduce(merge, found)
+    def __init__(self, shape: tuple[int, ...], rows: Array, columns: Array) -> None:
+        self._shape, self._rows, self._columns = shape, rows, columns
+        self._tall = _windows(shape[0], rows.shape[-1])
+        self._wide = _windows(shape[1], columns.shape[-1])
+        # Only a box much larger than the map has bins that need more than one turn of look-ups.
+        down = jnp.max(rows[1] - rows[0] - 1, initial=0) // (2 * self._tall[-1]) + 1
+        self._across = jnp.max(columns[1] - columns[0] - 1, initial=0) // (2 * self._wide[-1]) + 1
+        self.turns = down * self._across
 
-    # Only a box much larger than the map has bins that need more than one round of look-ups.
-    down = jnp.max(rows[1] - rows[0] - 1, initial=0) // (2 * tall[-1]) + 1
-    across = jnp.max(columns[1] - columns[0] - 1, initial=0) // (2 * wide[-1]) + 1
-    return lax.fori_loop(
-        1, down * across, lambda i, best: merge(best, look_up(*divmod(i, across))), look_up(0, 0)
-    )
+    def build(self, cells: Cells, merge: Merge) -> Cells:
+        strips = _widen(cells, self._tall, 0, merge)
+        tables = [table for strip in strips for table in _widen(strip, self._wide, 1, merge)]
+        return jax.tree.map(lambda *each: jnp.stack(each).reshape(-1, self._shape[2]), *tables)
+
+    def corners(self, turn: Array | int) -> list[Int[Array, "R bins bins"]]:
+        (height, width, _), (down, across) = self._shape, divmod(turn, self._across)
+        row_level, ys = _cover(self._rows, self._tall, down)
+        column_level, xs = _cover(self._columns, self._wide, across)
+        top, left = row_level * len(self._wide) * height * width, column_level * height * width
+        return [(top + y * width)[:, :, None] + (left + x)[:, None] for y in ys for x in xs]
+
+    def reduce(self, stacked: Cells, merge: Merge) -> Cells:
+        """Merges the cells of every bin. An empty bin holds an arbitrary cell."""
+
+        def look_up(turn: Array | int) -> Cells:
+            found = [
+                jax.tree.map(lambda t, i=i: t.at[i].get(mode="clip"), stacked)
+                for i in self.corners(turn)
+            ]
+            return functools.reduce(merge, found)
+
+        return lax.fori_loop(1, self.turns, lambda i, best: merge(best, look_up(i)), look_up(0))
 
 
 def _windows(side: int, bins: int) -> list[int]:
