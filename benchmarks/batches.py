@@ -74,7 +74,9 @@ def drawn(batches: Callable[[int], Any], views: Callable[[Any], list]) -> tuple[
         batch = batches(step)
         seconds += time.process_time() - before
         images += sum(len(view.image) for view in views(batch))
-        found.append(jax.tree.map(lambda x: start.shapes_of(x) if x.dtype == np.uint8 else x, batch))
+        found.append(
+            jax.tree.map(lambda x: start.shapes_of(x) if x.dtype == np.uint8 else x, batch)
+        )
     return found, images / seconds
 
 
@@ -102,7 +104,10 @@ def of_dance(config: ConfigDict, dataset: Dataset, devices: int) -> dict[str, An
     found, speed = drawn(batches, lambda batch: [batch.view])
     trace, one = tracer(config, dataset.classes), share(found[0], devices)
     backbone = flops(trace(taller(one))) - (whole := flops(trace(one)))
-    per_pixel, per_slot = backbone / (one.view.image.size / 3), (whole - backbone) / one.view.valid.size
+    per_pixel, per_slot = (
+        backbone / (one.view.image.size / 3),
+        (whole - backbone) / one.view.valid.size,
+    )
     real = np.array([batch.view.valid.reshape(devices, -1).sum(axis=1) for batch in found])
     part = -(-one.view.valid.size // PARTS)
     slots = np.array([(-(-real // part) * part).sum(), real.sum(), real.sum()])
@@ -116,7 +121,10 @@ def of_codet(config: ConfigDict, dataset: Dataset, devices: int) -> dict[str, An
     config.loss.image_text, config.model.mask_channels, classes = 0.0, 0, dataset.classes
     records = tuple(dataclasses.replace(record, mentions=record.tags) for record in dataset.tagged)
     source = functools.partial(Source, config, records)
-    sources, dataset = [source("box"), source("train")], dataclasses.replace(dataset, records=records)
+    sources, dataset = (
+        [source("box"), source("train")],
+        dataclasses.replace(dataset, records=records),
+    )
     batches = codet.TrainingBatches(
         config,
         codet.BoxedBatches(config, dataset, sources, classes),

@@ -12,7 +12,15 @@ from ml_collections import ConfigDict
 from torchvision import ops
 
 from benchmarks import torch_dance
-from benchmarks.common import Case, Setting, first_rate, flops_of, onnx_scores, our_step, random_boxes
+from benchmarks.common import (
+    Case,
+    Setting,
+    first_rate,
+    flops_of,
+    onnx_scores,
+    our_step,
+    random_boxes,
+)
 from ovwsod_jax import settings
 from ovwsod_jax.dance.batches import Batch
 from ovwsod_jax.dance.examples import make_supervision, make_view
@@ -158,7 +166,9 @@ def _roi_align(setting: Setting, backward: bool) -> Case:
         pooled = ops.roi_align(maps, rois, 14, 1 / 16, sampling_ratio=0, aligned=True)
         return torch.autograd.grad(pooled.square().sum(), maps)[0] if backward else pooled
 
-    return Case(lambda: ours(features, boxes), baseline, _channels_last, flops_of(ours, features, boxes))
+    return Case(
+        lambda: ours(features, boxes), baseline, _channels_last, flops_of(ours, features, boxes)
+    )
 
 
 def nms_per_class(setting: Setting) -> Case:

@@ -9,7 +9,15 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from benchmarks import torch_codet
-from benchmarks.common import Case, Setting, first_rate, flops_of, onnx_scores, our_step, random_boxes
+from benchmarks.common import (
+    Case,
+    Setting,
+    first_rate,
+    flops_of,
+    onnx_scores,
+    our_step,
+    random_boxes,
+)
 from ovwsod_jax import settings
 from ovwsod_jax.codet import inference, model, objective, start
 from ovwsod_jax.codet.examples import Boxed, Captioned, View, make_truth, make_view
@@ -47,7 +55,9 @@ def _views(count: int, size: tuple[int, int]) -> list[View]:
 def _step(setting: Setting, losses: Callable, batch: Any, name: str, *inputs: Any) -> Case:
     """An update from one kind of image. `name` is the baseline's method for it."""
     (config, network, params), theirs = _model(), _theirs(setting)
-    ours, flops = our_step(setting, config, lambda p, x, _: losses(config, network, p, x), params, batch)
+    ours, flops = our_step(
+        setting, config, lambda p, x, _: losses(config, network, p, x), params, batch
+    )
     loss = functools.partial(getattr(theirs, name), setting.tensor(batch.view.image), *inputs)
     step = functools.partial(torch_codet.Trainer(theirs, first_rate(config)).step, loss)
     return Case(ours, step, flops=flops, images=len(batch.seed), compiled=theirs.dense_parts())

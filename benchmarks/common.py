@@ -66,7 +66,12 @@ def random_boxes(rng: np.random.Generator, count: int, size: tuple[int, int]) ->
 
 
 def our_step(
-    setting: Setting, config: ConfigDict, loss: Loss, params: dict[str, Any], batch: Any, unpadded: Any = None
+    setting: Setting,
+    config: ConfigDict,
+    loss: Loss,
+    params: dict[str, Any],
+    batch: Any,
+    unpadded: Any = None,
 ) -> tuple[Callable[[], jax.Array], float]:
     """A function that makes the loop's update on one batch and gives the loss, and its FLOPs."""
     batch, params = shard(batch, setting.mesh), jax.tree.map(np.copy, params)

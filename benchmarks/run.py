@@ -95,11 +95,7 @@ def peak_flops(side: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--json", type=Path, help="write the rows to this file")
-    parser.add_argument(
-        "--only",
-        nargs="+",
-        choices=CASES
-    )
+    parser.add_argument("--only", nargs="+", choices=CASES)
     parser.add_argument("--size", nargs=2, type=int, metavar=("H", "W"))
     parser.add_argument("--proposals", type=int, default=2000, help="for DANCE and the operations")
     parser.add_argument("--batch", type=int, help="images in a training step")
@@ -126,10 +122,15 @@ def main() -> None:
         case = CASES[name](setting)
         row = measure(case, args.repeats or (30 if on_gpu else 5), on_gpu or args.best)
         ours, theirs = row["ours_s"], row["baseline_s"]
-        row |= {"flops": case.flops, "floor_s": case.flops / peak, "images_per_s": case.images / ours}
+        row |= {
+            "flops": case.flops,
+            "floor_s": case.flops / peak,
+            "images_per_s": case.images / ours,
+        }
         print(
             f"{name:22}{ours:12.4f}{theirs:12.4f}{theirs / ours:11.2f}x"
-            f"{row['baseline_float32_s'] / ours:11.2f}x{row['floor_s']:12.4f}{row['difference']:12.0e}",
+            f"{row['baseline_float32_s'] / ours:11.2f}x"
+            f"{row['floor_s']:12.4f}{row['difference']:12.0e}",
             flush=True,
         )
         rows.append({"name": name, "device": device.device_kind} | row)

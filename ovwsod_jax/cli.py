@@ -65,7 +65,9 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def split_overrides(argv: Sequence[str], prefix: str = _OVERRIDE) -> tuple[list[str], dict[str, str]]:
+def split_overrides(
+    argv: Sequence[str], prefix: str = _OVERRIDE
+) -> tuple[list[str], dict[str, str]]:
     rest, overrides, words = [], {}, iter(argv)
     for word in words:
         if not word.startswith(prefix):

@@ -70,7 +70,9 @@ def train(
         dataset = splits["train"]
         path = pseudo_boxes.path_of(dataset, absolute(workdir))
         if not hosts.first(path.exists):
-            found = (result and result.located) or _detect(method, params, mesh, dataset.tagged, "train")
+            found = (result and result.located) or _detect(
+                method, params, mesh, dataset.tagged, "train"
+            )
             hosts.first(lambda: pseudo_boxes.write(path, dataset, found, run.classes))
     _log.info("second stage: %s learns from %s", workdir / runs.STUDENT, path)
     student.data.train = str(path)

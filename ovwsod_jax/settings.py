@@ -4,6 +4,7 @@ import ast
 import difflib
 import functools
 import importlib
+import json
 import math
 import os
 import runpy
@@ -65,7 +66,10 @@ def defaults() -> ConfigDict:
 
 
 def load(spec: str, overrides: Mapping[str, str]) -> ConfigDict:
-    """The config of a file or a shipped name, each with an optional ":variant"."""
+    """The config of a file or a shipped name, each with an optional ":variant".
+
+    It may also be a work directory's config.json.
+    """
     name, variant = spec, ""
     if ":" in Path(spec).name:
         name, _, variant = spec.rpartition(":")
@@ -75,6 +79,11 @@ def load(spec: str, overrides: Mapping[str, str]) -> ConfigDict:
         if path.stem not in shipped or path.parent.as_posix() not in (".", "configs"):
             raise UserError(f"no config {name}; those that ship are {', '.join(shipped)}")
         path = shipped[path.stem]
+    if path.suffix == ".json":
+        try:
+            return restore(json.loads(path.read_bytes())["config"], overrides)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} is not the config of a work directory: {error!r}") from error
     namespace = runpy.run_path(str(path))
     if "get_config" not in namespace:
         raise UserError(f"{name} does not define get_config()")
@@ -93,6 +102,10 @@ def load_student(spec: str, overrides: Mapping[str, str], teacher: ConfigDict) -
     require(
         "captions" in student.data and "captions" not in teacher.data,
         "--then needs a config that learns from boxes, after one that learns from tags",
+    )
+    require(
+        student.data.captions or student.train.box_share == 1,
+        "this second stage also learns from captions; pass them as --then.data.captions",
     )
     return student
 

@@ -139,5 +139,6 @@ def _check_continues(workdir: Path, stored: Run, run: Run) -> None:
         changes.append("the training images or their labels differ")
     if changes:
         raise UserError(
-            f"{workdir} holds another run: {'; '.join(changes[:3])}. Use a new --workdir"
+            f"{workdir} holds another run: {'; '.join(changes[:3])}. Use a new --workdir, "
+            f"or continue that run with --config={workdir / 'config.json'}"
         )

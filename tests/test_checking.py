@@ -1,3 +1,4 @@
+import math
 import re
 import runpy
 from pathlib import Path
@@ -12,6 +13,8 @@ from ovwsod_jax import cli, settings
 from ovwsod_jax.engine import costs
 from ovwsod_jax.engine import method as methods
 from ovwsod_jax.engine.start import shapes_of
+from ovwsod_jax.ops.roi_align import roi_align
+from ovwsod_jax.ops.roi_pool import roi_pool
 from tests.support import flags
 
 CONFIGS = sorted((Path(settings.__file__).parent / "configs").glob("[!_]*.py"))
@@ -69,6 +72,20 @@ def test_a_sketch_has_the_shapes_of_the_run(name, tiny, tiny_codet):
 
     assert kinds(batches[-1]) == kinds(method.batches()(9))
     assert flatten_dict(params).keys() == flatten_dict(method.init(jax.random.key(0))).keys()
+
+
+@pytest.mark.parametrize("pool", [roi_pool, roi_align])
+def test_pooling_moves_whole_rows_on_a_tpu(pool):
+    def total(features, boxes):
+        return jnp.sum(pool(features, boxes, stride=8) ** 2)
+
+    traced = jax.jit(jax.grad(total)).trace(jnp.ones((20, 30, 24)), jnp.ones((50, 4)))
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    moves = re.findall(
+        r'"stablehlo\.(?:gather|scatter)".*? : \(tensor<\S+>, tensor<(\S+)xi32>', text, re.S
+    )
+    assert bool(moves) == (pool is roi_pool)
+    assert all(math.prod(map(int, shape.split("x"))) <= 50 * 7 * 7 for shape in moves)
 
 
 def test_mistakes(capsys):

@@ -85,6 +85,13 @@ def test_dance_on_coco_files(trained, tiny, tmp_path, capsys):
     assert "detects only its own classes" in capsys.readouterr().err
 
 
+def test_a_run_continues_from_its_own_config(trained, tmp_path):
+    moved = shutil.copytree(trained, tmp_path / "moved")
+    shutil.rmtree(moved / "checkpoints/10")
+    assert main([f"--config={moved}/config.json", f"--workdir={moved}", "--config.data.eval="]) == 0
+    assert_trees_close(final_params(moved), final_params(trained), 1e-4)
+
+
 def test_eval_needs_only_the_work_directory(trained, tmp_path):
     moved = shutil.copytree(trained, tmp_path / "moved")
     (moved / "eval.json").unlink()
@@ -116,7 +123,7 @@ def test_predict(trained, cache, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"optimizer.rate": 0.5}, "holds another run: optimizer.rate was 0.001, not 0.5"),
+        ({"optimizer.rate": 0.5}, "holds another run: optimizer.rate was 0.003, not 0.5"),
         ({"data.train": "scenes://train/13"}, "the training images or their labels differ"),
         ({"data.train": "missing.csv"}, "does not exist"),
         ({"train.batch_size": 6}, "4 devices cannot share a batch of 6 images"),

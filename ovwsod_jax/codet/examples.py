@@ -104,7 +104,11 @@ def usable(objects: Objects, size: Size) -> Objects:
 
 
 def make_truth(
-    boxes: np.ndarray, labels: Sequence[int], slots: int, outlines: Outline | None = None, ignored: np.ndarray | None = None
+    boxes: np.ndarray,
+    labels: Sequence[int],
+    slots: int,
+    outlines: Outline | None = None,
+    ignored: np.ndarray | None = None,
 ) -> Truth:
     """If there are too many objects, the first ones are kept."""
     fields: list[Any] = [

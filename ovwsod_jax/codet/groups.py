@@ -53,7 +53,9 @@ class Groups:
 def repeat_factors(records: Sequence[Record], threshold: float) -> Float[np.ndarray, " N"]:
     """How often each image comes in an epoch: more than once if it has a rare class."""
     counts = collections.Counter(tag for record in records for tag in record.tags)
-    rarest = np.array([min(map(counts.__getitem__, record.tags), default=len(records)) for record in records])
+    rarest = np.array(
+        [min(map(counts.__getitem__, record.tags), default=len(records)) for record in records]
+    )
     return _repeats(rarest / len(records), threshold)
 
 

@@ -57,14 +57,18 @@ class Rpn(nn.Module):
     def __call__(self, features: Float[Array, "h w C"], size: Int[Array, " 2"]) -> Anchors:
         logits, deltas = self._head(zero_outside(features, size), 1)
         valid = jnp.repeat(inside(features.shape, size).ravel(), logits.shape[2])
-        return Anchors(self.anchors(*logits.shape[:2]), valid, logits.ravel(), deltas.reshape(-1, 4))
+        return Anchors(
+            self.anchors(*logits.shape[:2]), valid, logits.ravel(), deltas.reshape(-1, 4)
+        )
 
     def at(
         self, features: Float[Array, "h w C"], size: Int[Array, " 2"], index: Int[Array, " S"]
     ) -> tuple[Float[Array, " S"], Float[Array, "S 4"]]:
-        """The logits and deltas of a few anchors, whose gradient costs far less than all of theirs."""
+        """The logits and deltas of a few anchors, whose gradient is far cheaper than the map's."""
         cell, shape = jnp.divmod(index, len(self.sizes) * len(self.ratios))
-        row, column = (each[:, None] + jnp.arange(3) for each in jnp.divmod(cell, features.shape[1]))
+        row, column = (
+            each[:, None] + jnp.arange(3) for each in jnp.divmod(cell, features.shape[1])
+        )
         x = jnp.pad(zero_outside(features, size), ((1, 1), (1, 1), (0, 0)))
         logits, deltas = self._head(x[row[:, :, None], column[:, None]], 0)
         own = jnp.arange(len(index)), shape

@@ -41,7 +41,10 @@ def batches(config: ConfigDict, params: Params) -> list[PyTree]:
 
     outlines = outline([], np.asarray, train.vertex_slots)
     truth = make_truth(
-        np.zeros((0, 4)), [], train.object_slots, outlines if config.model.mask_channels else None,
+        np.zeros((0, 4)),
+        [],
+        train.object_slots,
+        outlines if config.model.mask_channels else None,
         np.zeros((0, 4)) if config.loss.ignore_difficult else None,
     )
     draws = np.zeros((stages, config.loss.federated), np.int32) if config.loss.federated else None

@@ -13,8 +13,10 @@ from ovwsod_jax.configs import codet_small
 
 def get_config() -> ConfigDict:
     config = codet_small.get_config()
+    config.model.box_head.update(bins=5, channels=64, width=384)
+    config.optimizer.rate = 3e-3
     config.loss.ignore_difficult = True
     config.train.update(box_share=1.0, empty_images=True, repeat_threshold=0.0)
-    config.train.update(steps=2000, batch_size=8, candidates=600, proposals=128, regions=64)
+    config.train.update(steps=1000, batch_size=8, candidates=600, proposals=128, regions=64)
     config.eval.update(nms_threshold=0.4, merge_above=0.6)
     return config

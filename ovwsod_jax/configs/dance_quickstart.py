@@ -15,5 +15,4 @@ def get_config() -> ConfigDict:
     config.heatmaps.recipe.steps = 300
     config.train.update(short_sides=(224,), steps=300)
     config.eval.update(short_side=224, tta_short_sides=(224,))
-    config.proposals.search.update(long_side=200, scale=100)
     return config

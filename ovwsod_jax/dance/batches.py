@@ -141,8 +141,9 @@ class TrainingBatches:
     ) -> Batch:
         config, flip = self._config, bool(rng.random() < 0.5)
         proposals = self._source.proposals(record, size, flip)
-        proposals = examples.sample_proposals(proposals, self._most - config.train.jittered, rng)
-        proposals = examples.with_jittered(proposals, config.train.jittered, size, rng)
+        jittered = int(config.train.jittered * self._most) if config.train.sample_proposals else 0
+        proposals = examples.sample_proposals(proposals, self._most - jittered, rng)
+        proposals = examples.with_jittered(proposals, jittered, size, rng)
         image = self._source.read(record, size)[:, :: -1 if flip else 1]
         tags = np.isin(self._classes, record.tags)
         return Batch(

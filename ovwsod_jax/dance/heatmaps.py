@@ -138,7 +138,9 @@ class Learner:
         if self._recipe.smoothing and maps:
             settings = self._recipe.smoothing, _COLOUR_STEP
             guide = resize(read_image(record.image), size)
-            maps = list(map(cv2.ximgproc.createFastGlobalSmootherFilter(guide, *settings).filter, maps))
+            maps = list(
+                map(cv2.ximgproc.createFastGlobalSmootherFilter(guide, *settings).filter, maps)
+            )
         return np.reshape([each / max(each.max(), 1e-3) for each in maps], (-1, *size))
 
     def _on_patches(
@@ -151,7 +153,9 @@ class Learner:
         slots = -(-count // 256) * 256
         patches, edge = (pad(x, [slots]) for x in (grid.reshape(count, -1), ~inner.ravel()))
         inputs = patches, np.arange(slots) < count, edge, tags, self._recipe.sharpness
-        return np.asarray(heat(probe, *inputs, *settings))[:count].T[tags].reshape(-1, height, width)
+        return (
+            np.asarray(heat(probe, *inputs, *settings))[:count].T[tags].reshape(-1, height, width)
+        )
 
     def _tags(self, record: Record) -> Bool[np.ndarray, " C"]:
         return np.isin(self._trainer.classes, record.tags)

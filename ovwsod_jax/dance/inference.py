@@ -73,7 +73,7 @@ def score(
     """
     predict, valid = network.scorer(params, view), view.valid
     scores, boxes = predict(view.boxes, valid)
-    if rescored:
+    if rescored and network.heads.regressed:
         if boxes.shape[1] > 1:
             own = jax.nn.one_hot(scores[:, :-1].argmax(axis=1), boxes.shape[1])
             boxes = jnp.sum(own[..., None] * boxes, axis=1, keepdims=True)
@@ -101,9 +101,16 @@ def select(settings: ConfigDict, regions: PyTree) -> Detections:
 
 
 class Predictor:
-    """Runs one image on each device at a time. With `in_order`, regions keep their proposals' rows."""
+    """Runs one image on each device at a time. With `in_order`, a proposal keeps its row."""
 
-    def __init__(self, config: ConfigDict, network: Network, params: Params, mesh: Mesh, in_order: bool = False) -> None:
+    def __init__(
+        self,
+        config: ConfigDict,
+        network: Network,
+        params: Params,
+        mesh: Mesh,
+        in_order: bool = False,
+    ) -> None:
         self._config, self._mesh, self.params = config, mesh, place(params, mesh)
         again = dict(rescored=config.eval.rescored, in_order=in_order or config.eval.tta)
         self.score = per_image(functools.partial(score, network, **again), mesh)

@@ -70,7 +70,11 @@ def _best_member(scores: Float[Array, "R C+1"], given: Supervision) -> Int[Array
 
 
 def assign(
-    boxes: Float[Array, "R 4"], pseudo: PseudoBoxes, num_classes: int, ignore_below: float, foreground_from: float = 0.5
+    boxes: Float[Array, "R 4"],
+    pseudo: PseudoBoxes,
+    num_classes: int,
+    ignore_below: float,
+    foreground_from: float = 0.5,
 ) -> Labels:
     index, overlap = match(boxes, pseudo.boxes, pseudo.valid)
     rest = jnp.where(overlap.at_least(ignore_below), num_classes, IGNORED)

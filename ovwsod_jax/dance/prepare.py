@@ -75,7 +75,9 @@ def searched(config: ConfigDict, records: Sequence[Record], cache: Roots) -> Sto
 
     search = config.proposals.search.to_dict()
     store = Store[Record](cache, "proposals", {"version": 1, "opencv": cv2.__version__} | search)
-    return store.fill(records, functools.partial(prefetch, lambda r: propose(r, **search)._asdict()))
+    return store.fill(
+        records, functools.partial(prefetch, lambda r: propose(r, **search)._asdict())
+    )
 
 
 def _proposals(config: ConfigDict, dataset: Dataset, records: Sequence[Record], file: str) -> Store:
@@ -138,7 +140,11 @@ def _learnt_heatmaps(
         if len(everywhere) == len(classes):
             raise UserError(f"{problem}; add images with other tags, or none, to compare them with")
         _log.warning("%s, so nothing shows where that is; add images without it", problem)
-    cache, recipe, splits = roots(config.data), config.heatmaps.recipe.to_dict(), config.heatmaps.splits
+    cache, recipe, splits = (
+        roots(config.data),
+        config.heatmaps.recipe.to_dict(),
+        config.heatmaps.splits,
+    )
     features = FeatureStore(
         cache,
         backbone="dinov2",
@@ -167,7 +173,9 @@ def _learnt_heatmaps(
         return hgps.regions(zip(entry["classes"].tolist(), resized, strict=True), record.size)
 
     def open_regions() -> Callable[[Record], Regions]:
-        store.fill(dataset.tagged, lambda missing: Learner(Recipe(**recipe), trainer()).heatmaps(missing))
+        store.fill(
+            dataset.tagged, lambda missing: Learner(Recipe(**recipe), trainer()).heatmaps(missing)
+        )
         return Splitter(trainer(), store, hgps, splits) if splits else unsplit
 
     return digest([store.digest, splits]), open_regions, store

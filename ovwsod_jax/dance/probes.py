@@ -62,7 +62,7 @@ class Trainer:
         name: str,
         teach: Callable[[Record], tuple[Patches, Shaped[np.ndarray, "T ..."], np.ndarray]],
     ) -> Iterable[tuple[np.ndarray, np.ndarray]]:
-        """Batches of patches and targets. `teach` gives an image's, and how likely each is drawn."""
+        """Batches of patches and targets. `teach` gives an image's, and each one's chance."""
         quota = int(np.clip(_SAMPLE_PATCHES // len(self.taught), 1, 256))
 
         def sample(i: int) -> tuple[np.ndarray, np.ndarray]:
@@ -109,7 +109,9 @@ class Trainer:
             return optax.apply_updates(probe, updates), state
 
         rng, inputs = np.random.default_rng(0), [len(self._mean), *widths[:-1]]
-        kernels = [rng.normal(0, (3 * n) ** -0.5, (n, m)) for n, m in zip(inputs, widths, strict=True)]
+        kernels = [
+            rng.normal(0, (3 * n) ** -0.5, (n, m)) for n, m in zip(inputs, widths, strict=True)
+        ]
         kernels[-1] *= 0
         probe = jax.tree.map(jnp.float32, Probe(kernels, [np.zeros(m) for m in widths]))
         state = adam.init(probe)

@@ -56,7 +56,7 @@ def defaults() -> ConfigDict:
     config.train.update(
         short_sides=tuple(range(480, 1153, 32)), block_size=2, sample_proposals=0, cluster_slots=128
     )
-    config.train.jittered = 0
+    config.train.jittered = 0.0
     config.eval.update(
         short_side=800,
         score_threshold=1e-5,
@@ -114,7 +114,8 @@ def check(config: ConfigDict) -> None:
     one_of(config, "model.pixels", "imagenet", "caffe")
     one_of(config, "model.box_head.pooler", "max", "mean")
     within(config, 0, None, "model.stages model.box_head.channels model.box_head.context")
-    within(config, 0, None, "train.sample_proposals heatmaps.recipe.walk train.jittered eval.rescored")
+    within(config, 0, None, "train.sample_proposals heatmaps.recipe.walk eval.rescored")
+    within(config, 0, 0.5, "train.jittered")
     within(config, 0, None, "heatmaps.recipe.border heatmaps.recipe.smoothing heatmaps.splits")
     within(config, 0.01, 1, "loss.regress_from")
     within(config, 1, None, "model.box_head.bins model.box_head.width proposals.limit hgps.enlarge")
@@ -134,15 +135,6 @@ def check(config: ConfigDict) -> None:
     require(
         model.base == "wsddn" or model.teacher == "clusters",
         f"WSBDN learns from clusters, so model.teacher={model.teacher} needs model.base=wsddn",
-    )
-    require(model.regress or not config.eval.rescored, "eval.rescored needs model.regress")
-    require(
-        not (config.heatmaps.file and config.heatmaps.splits),
-        "heatmaps.splits works on learnt heatmaps; set it to 0 to use heatmaps.file",
-    )
-    require(
-        not config.train.jittered or config.train.jittered < config.train.sample_proposals / 2,
-        "train.jittered must be under half of train.sample_proposals",
     )
     require(model.teacher != "slv" or model.stages > 1, "SLV needs model.stages of at least 2")
     if model.cache_features:

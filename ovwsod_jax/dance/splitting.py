@@ -44,7 +44,9 @@ class Splitter:
         self._voter: Probe | None = None
         for _ in range(rounds):
             batches = trainer.sampled("objects", self._teach)
-            self._voter = trainer.fit("learning boxes", _loss, batches, [_HIDDEN, 4], 3e-3, 0.1, 0.3)
+            self._voter = trainer.fit(
+                "learning boxes", _loss, batches, [_HIDDEN, 4], 3e-3, 0.1, 0.3
+            )
 
     def __call__(self, record: Record) -> Regions:
         """Each object as a region with one core, in the image's pixels."""
@@ -60,7 +62,9 @@ class Splitter:
         centres = _centres(grid.shape)
         reach, odds = np.ones((len(centres), 4), np.float32), np.zeros(len(centres))
         for _, outline, _, own in self._objects(record, grid):
-            reach[own] = np.maximum((outline / CELL - np.tile(centres[own], 2)) * (-1, -1, 1, 1), 0.05)
+            reach[own] = np.maximum(
+                (outline / CELL - np.tile(centres[own], 2)) * (-1, -1, 1, 1), 0.05
+            )
             odds[own] = len(own) ** -0.75
         return grid.reshape(len(centres), -1), reach, odds
 

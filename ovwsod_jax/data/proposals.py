@@ -52,7 +52,7 @@ def propose(record: Record, *, windows: bool = False, **search: Any) -> Proposal
 
 @functools.lru_cache(256)
 def sliding_windows(size: Size) -> Proposals:
-    """The whole image, and some 1,700 smaller boxes in steps of half their sides, by falling area."""
+    """The whole image, and some 1,700 boxes in steps of half their sides, by falling area."""
 
     def spans(length: int) -> Iterator[np.ndarray]:
         side = float(length)

@@ -44,7 +44,9 @@ def choose(found: Found, record: Record, classes: Sequence[str]) -> Objects:
 
 def write(path: Path, dataset: Dataset, found: Sequence[Found], classes: Sequence[str]) -> None:
     """`found` belongs to the tagged records. The data set's own boxes are not read."""
-    chosen = {r.file: choose(each, r, classes) for r, each in zip(dataset.tagged, found, strict=True)}
+    chosen = {
+        r.file: choose(each, r, classes) for r, each in zip(dataset.tagged, found, strict=True)
+    }
     nothing = Objects(np.zeros((0, 4)), (), np.zeros(0, bool))
     boxed = Dataset(path, dataset.records, lambda r: chosen.get(r.file, nothing), tuple(classes))
     if path.suffix == shards.SUFFIX:
@@ -53,7 +55,9 @@ def write(path: Path, dataset: Dataset, found: Sequence[Found], classes: Sequenc
     images, rows = [], []
     for id, record in enumerate(dataset.records, 1):
         height, width = record.size
-        images.append(dict(id=id, file_name=str(record.path.absolute()), height=height, width=width))
+        images.append(
+            dict(id=id, file_name=str(record.path.absolute()), height=height, width=width)
+        )
         for box, name, doubtful in zip(*chosen.get(record.file, nothing)[:3], strict=True):
             sides = np.round(box[2:] - box[:2], 1).tolist()
             row = dict(id=len(rows) + 1, image_id=id, category_id=classes.index(name) + 1)

@@ -72,7 +72,9 @@ def estimate(jaxpr: core.Jaxpr, on_cpu: bool = False) -> Costs:
             name, inner = equation.primitive.name, list(_inner(equation))
             if inner and name not in _LOOPS and not name.startswith(_WRITERS):
                 taken = inner[0 if on_cpu and equation.params.get("branches_platforms") else -1]
-                results = visit(taken, of(equation.invars)[len(equation.invars) - len(taken.invars) :])
+                results = visit(
+                    taken, of(equation.invars)[len(equation.invars) - len(taken.invars) :]
+                )
             else:
                 read = frozenset().union(*of(equation.invars))
                 results = [read] * len(equation.outvars)

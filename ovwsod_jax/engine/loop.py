@@ -102,7 +102,9 @@ def _compile_ahead(
     update: jax.stages.Wrapped, batches: Batches, state: State, frozen: Params, batch: PyTree
 ) -> None:
     """No later step then waits for the compiler, and one that cannot be compiled fails at once."""
-    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), batch)
+    like = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), batch
+    )
     shapes = batches.shapes(like)
     _log.info("the first step is under way; compiling for all %d shapes", len(shapes))
     for each in shapes:

@@ -1,5 +1,6 @@
 """Exact greedy non-maximum suppression with a fixed-size result."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,9 @@ from jaxtyping import Array, Bool, Float, Int, Num
 from ovwsod_jax.ops.boxes import Overlap, clip, overlap
 from ovwsod_jax.ops.swapping import swappable
 
-_TILE = 256
+# An accelerator waits for the host at each turn of a loop, so it takes few and large turns.
+_CPU_TILE, _ACCELERATOR_TILES = 256, (1024, 4096)
+_STEPS_A_TURN = 4
 
 
 class Detections(NamedTuple):
@@ -40,7 +43,28 @@ def nms(
     """
     if not len(boxes):
         return jnp.zeros(limit, int), jnp.zeros(limit, bool)
-    tile = min(_TILE, len(boxes))
+    run = functools.partial(_tiled, threshold=threshold, limit=limit)
+    return lax.platform_dependent(
+        *(boxes, scores, valid, groups),
+        cpu=functools.partial(run, tile=_CPU_TILE, steps=1),
+        default=functools.partial(
+            run, tile=int(np.clip(2 * limit, *_ACCELERATOR_TILES)), steps=_STEPS_A_TURN
+        ),
+    )
+
+
+def _tiled(
+    boxes: Array,
+    scores: Array,
+    valid: Array,
+    groups: Array | None,
+    *,
+    threshold: float,
+    limit: int,
+    tile: int,
+    steps: int,
+) -> tuple[Array, Array]:
+    tile = min(tile, len(boxes))
     order = jnp.argsort(jnp.where(valid, -scores, jnp.inf), stable=True)
     order = jnp.pad(order, (0, -len(order) % tile))
     total = valid.sum()
@@ -56,7 +80,7 @@ def nms(
         index = lax.dynamic_slice_in_dim(order, start, tile)
         beaten = jnp.any(clash(kept, index) & (slots < count)[:, None], axis=0)
         alive = (start + place < total) & ~beaten
-        keep = _settle(clash(index, index) & (place[:, None] < place), alive)
+        keep = _settle(clash(index, index) & (place[:, None] < place), alive, steps)
         slot = jnp.where(keep, count + jnp.cumsum(keep) - 1, limit)
         return start + tile, kept.at[slot].set(index, mode="drop"), count + keep.sum()
 
@@ -76,15 +100,17 @@ def is_inclusive(threshold: float) -> bool:
     return float(np.float32(threshold)) > threshold
 
 
-def _settle(beats: Bool[Array, "T T"], alive: Bool[Array, " T"]) -> Bool[Array, " T"]:
+def _settle(beats: Bool[Array, "T T"], alive: Bool[Array, " T"], steps: int) -> Bool[Array, " T"]:
     """Iterates "kept unless a kept box beats it" to its one fixed point, the greedy answer.
 
-    It takes as many turns as the longest chain of overlapping boxes, usually a handful.
+    It takes as many steps as the longest chain of overlapping boxes, usually a handful.
     """
 
     def turn(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        keep = alive & ~jnp.any(beats & state[0][:, None], axis=0)
-        return keep, jnp.any(keep != state[0])
+        keep = state[0]
+        for _ in range(steps):
+            keep, before = alive & ~jnp.any(beats & keep[:, None], axis=0), keep
+        return keep, jnp.any(keep != before)
 
     return lax.while_loop(lambda state: state[1], turn, (alive, alive.any()))[0]
 

@@ -34,7 +34,7 @@ def test_dance_small_on_voc(voc_lists, tmp_path):
     workdir = train("dance_small", tmp_path / "run", data | {"data.cache": tmp_path / "cache"})
     seconds, found = time.monotonic() - start, scores(workdir)
     print(f"dance_small: {found['mAP']:.1f} mAP, {found['CorLoc']:.1f} CorLoc, {seconds:.0f} s")
-    assert found["mAP"] >= 45 and seconds < 25 * 60
+    assert found["mAP"] >= 55 and seconds < 25 * 60
     assert abs(onnx_scores.gap(workdir)) < 0.3
 
 
@@ -73,7 +73,7 @@ def test_never_slower_than_pytorch(tmp_path):
     script = MAIN.parent / "benchmarks/run.py"
     subprocess.run([sys.executable, script, f"--json={tmp_path / 'rows.json'}"], check=True)
     rows = json.loads((tmp_path / "rows.json").read_text())
-    assert len(rows) == 11
+    assert len(rows) == 12
     assert [row["name"] for row in rows if row["ours_s"] > row["baseline_s"]] == []
 
 

@@ -4,13 +4,18 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 from ovwsod_jax import settings
 from ovwsod_jax.dance import prepare
 from ovwsod_jax.dance.batches import TrainingBatches
-from ovwsod_jax.dance.heatmaps import Learner, Recipe
+from ovwsod_jax.dance.heatmaps import CELL, Learner, Recipe
+from ovwsod_jax.dance.hgps import Hgps
+from ovwsod_jax.dance.probes import Trainer
+from ovwsod_jax.dance.splitting import Splitter
 from ovwsod_jax.data.cache import Store
 from ovwsod_jax.data.records import Dataset, Record
+from ovwsod_jax.engine.start import shapes_of
 from ovwsod_jax.errors import UserError
 from tests.support import assert_trees_close, write_image
 
@@ -21,14 +26,47 @@ def test_heatmaps_find_planted_objects_from_tags(tmp_path):
     for i in range(24):
         labels, (y, x) = np.full((8, 9), 2), rng.integers(5, size=2)
         labels[y : y + 3, x : x + 4] = i % 2
-        records.append(Record(str(i), tmp_path, (1, 1), str(i), ("ab"[i % 2],)))
+        Image.fromarray(np.uint8(100 * labels).repeat(14, 0).repeat(14, 1)).save(
+            tmp_path / f"{i}.png"
+        )
+        records.append(
+            Record(str(i), str(tmp_path / f"{i}.png"), (112, 126), str(i), ("ab"[i % 2],))
+        )
         grids.append({"map": (looks[labels] + rng.normal(0, 0.5, (8, 9, 128))).astype("f2")})
         masks.append(labels < 2)
     features = Store([tmp_path], "features", {}).fill(records, lambda _: grids)
-    recipe = Recipe(**settings.load("dance_small", {}).heatmaps.recipe.to_dict() | {"steps": 150})
-    for i, entry in enumerate(Learner(recipe, features, records, ("a", "b")).heatmaps(records)):
+    recipe = Recipe(**settings.load("dance_small", {}).heatmaps.recipe.to_dict())
+    learner = Learner(recipe, Trainer(features, records, ("a", "b"), 100))
+    for i, entry in enumerate(learner.heatmaps(records)):
         assert entry["classes"].tolist() == [i % 2]
-        np.testing.assert_array_equal(entry["maps"][0] > 0.5, masks[i])
+        np.testing.assert_array_equal(
+            entry["maps"][0] > 0.5, masks[i].repeat(CELL, 0).repeat(CELL, 1)
+        )
+
+
+def test_votes_split_a_pair_that_touches_and_join_an_object_in_two_pieces(tmp_path):
+    rng = np.random.default_rng(0)
+    parts, records, grids, heats = 2 * rng.normal(size=(5, 6, 32)), [], [], []
+    for i, lefts in enumerate([(1, 7), (4,), *rng.integers(9, size=(18, 1))]):
+        grid, heat = rng.normal(0, 0.3, (7, 14, 32)), np.zeros((7, 14), "f2")
+        for left in lefts:
+            grid[1:6, left : left + 6] += parts
+            heat[1:6, left : left + 6] = 1
+        heat[:, 6] *= i != 1
+        records.append(Record(str(i), str(i), (70, 140), str(i), ("a",)))
+        grids.append({"map": grid.astype("f2")})
+        heats.append(
+            {"classes": np.zeros(1, int), "maps": heat.repeat(CELL, 0).repeat(CELL, 1)[None]}
+        )
+    features = Store([tmp_path], "features", {}).fill(records, lambda _: grids)
+    heatmaps = Store([tmp_path], "heatmaps", {}).fill(records, lambda _: heats)
+
+    def outlines(rounds):
+        split = Splitter(Trainer(features, records, ("a",), 150), heatmaps, Hgps(), rounds)
+        return [sorted(own[0][0].tolist() for _, own in split(record)) for record in records[:2]]
+
+    assert outlines(0) == [[[10, 10, 130, 60]], [[40, 10, 60, 60], [70, 10, 100, 60]]]
+    assert outlines(1) == [[[10, 10, 70, 60], [70, 10, 130, 60]], [[40, 10, 100, 60]]]
 
 
 @pytest.fixture
@@ -82,6 +120,7 @@ def test_batches_depend_on_the_step_alone_and_hosts_read_slices(dataset, tmp_pat
         whole = batches(step)
         slices = [again(step, host, 4) for host in range(4)]
         assert_trees_close(jax.tree.map(lambda *x: np.concatenate(x) * 1, *slices), whole, 0)
+        assert shapes_of(whole) in batches.shapes(shapes_of(batches(0)))
         assert len(set(whole.view.size.min(axis=1))) == 1
         blocks = whole.view.size.reshape(2, 2, 2).max(axis=1)
         np.testing.assert_array_equal(whole.view.extent, np.repeat(blocks, 2, axis=0))

@@ -8,12 +8,13 @@ import scipy.io
 from ovwsod_jax.data.images import read_image
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.data.proposal_files import open_proposals
-from ovwsod_jax.data.proposals import selective_search
+from ovwsod_jax.data.proposals import selective_search, sliding_windows
 from ovwsod_jax.data.records import Dataset, Record
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.ops.host_boxes import iou
 from ovwsod_jax.pickles import read_pickle
+from tests import support
 
 # 1-based (y1, x1, y2, x2): one inside, one over the edge and one outside an image of 20 x 30.
 MATLAB = np.array([[1, 2, 10, 12], [5, 5, 99, 99], [40, 40, 50, 50]], np.uint16)
@@ -101,3 +102,13 @@ def test_a_pickle_cannot_run_code(tmp_path):
     with pytest.raises(UserError, match=r"would run \w+\.mkdir"):
         read_pickle(tmp_path / "p.pkl")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("size", [(375, 500), (4000, 3000), (1, 1), (2, 900)])
+def test_windows_lie_in_the_image_and_come_near_any_large_box(size):
+    boxes = sliding_windows(size).boxes
+    assert boxes[0].tolist() == [0, 0, *size[::-1]] and len(boxes) < 3000
+    assert (boxes >= 0).all() and (boxes <= boxes[0, 2:].tolist() * 2).all()
+    wanted = support.random_boxes(np.random.default_rng(0), 300, *size)
+    wanted = wanted[(wanted[:, 2:] - wanted[:, :2]).min(axis=1) > max(0.15 * max(size), 9)]
+    assert (iou(wanted[:, None], boxes).max(axis=1) > 0.35).all()

@@ -68,6 +68,32 @@ def test_blocks_that_straddle_devices_give_the_same_update(tmp_path):
     assert list(one.glob("events.out.tfevents.*"))
 
 
+def test_a_long_stage_compiles_every_shape_before_its_second_step(tmp_path, monkeypatch):
+    class Growing(Toy):
+        def batches(self):
+            def batch(step, host, hosts):
+                return np.ones((12, 1 + (step > 5)), np.float32)
+
+            batch.shapes = lambda like: [like.update(shape=(12, n)) for n in (1, 2)]
+            return batch
+
+        def loss(self, params, batch, key):
+            return super().loss(params, (batch.mean(1, keepdims=True), *[batch[:, 0]] * 2), key)
+
+    events, take = [], loop._Window.next
+    monkeypatch.setattr(loop, "_LONG_STAGE", 9)
+    monkeypatch.setattr(loop._Window, "next", lambda *both: events.append("step") or take(*both))
+
+    def note(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration") and "update" in fun_name:
+            events.append("compile")
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    train(tmp_path, Growing())
+    jax.monitoring.unregister_event_duration_listener(note)
+    assert events == ["step", "compile", "compile"] + ["step"] * 9
+
+
 def test_the_profile_and_the_wait_for_input(tmp_path):
     train(tmp_path, Toy("slow", 10), profiled=range(2, 4))
     assert len(list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))) == 1

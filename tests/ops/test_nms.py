@@ -64,3 +64,11 @@ def test_detect_clips_filters_and_works_in_a_batch():
     assert found.valid.sum(axis=1).tolist() == [3, 0]
     assert found.boxes[0, :3].tolist() == [[0, 0, 10, 10], [0, 0, 10, 9], [20, 0, 30, 10]]
     assert found.labels[0, :3].tolist() == [0, 1, 1]
+
+
+def test_merging_averages_the_close_boxes_of_a_class_by_their_scores():
+    boxes = jnp.array([[0, 0, 10, 10], [0, 0, 10, 14], [0, 0, 10, 19], [0, 0, 10, np.nan]])[:, None]
+    scores = jnp.array([[0.6, 0], [0.2, 0], [0.1, 0.5], [0.9, 0.9]])
+    limits = {"score_threshold": 0.01, "nms_threshold": 0.4, "limit": 3, "merge_above": 0.6}
+    found = detect(boxes, scores, jnp.ones(4, bool), jnp.array([20, 30]), **limits)
+    np.testing.assert_allclose(found.boxes, [[0, 0, 10, 11], [0, 0, 10, 19], [0, 0, 0, 0]])
