@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 from ml_collections import ConfigDict
 from scipy.special import expit
 
@@ -110,7 +110,7 @@ class TrainingBatches:
             rows.append(self._example(records[row], sizes[row], extent, shape, rng))
         return stack(rows)._replace(vote_weight=vote_weights(self._config, step, share))
 
-    def shapes(self, batch: Batch) -> list[Batch]:
+    def shapes(self, batch: PyTree) -> list[PyTree]:
         return [
             batch._replace(view=batch.view._replace(image=image))
             for image in self.canvases.of(batch.view.image)

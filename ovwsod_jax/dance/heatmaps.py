@@ -19,7 +19,7 @@ import optax
 from jaxtyping import Array, Bool, Float
 from PIL import Image
 
-from ovwsod_jax.dance.probes import Probe, Trainer
+from ovwsod_jax.dance.probes import Lesson, Probe, Trainer
 from ovwsod_jax.data.cache import Entry
 from ovwsod_jax.data.canvases import pad
 from ovwsod_jax.data.images import read_image, resize
@@ -79,7 +79,8 @@ class Learner:
             thresholds = _LATER_THRESHOLDS
 
         def entry(record: Record) -> Entry:
-            return {"classes": np.flatnonzero(self._tags(record)), "maps": np.float16(maps(record))}
+            classes = np.flatnonzero(self._tags(record))
+            return {"classes": classes, "maps": maps(record).astype(np.float16)}
 
         return prefetch(entry, records)
 
@@ -109,10 +110,10 @@ class Learner:
     def _learn_patches(self, maps: Callable[[Record], _Maps], sure: float, unsure: float) -> Probe:
         trainer, background = self._trainer, len(self._trainer.classes)
 
-        def teach(record: Record) -> tuple[np.ndarray, ...]:
+        def teach(record: Record) -> Lesson:
             grid = trainer.features[record]["map"]
-            heat = [_resized(each, grid.shape[:2], Image.Resampling.BOX) for each in maps(record)]
-            heat = np.array([*heat, np.zeros(grid.shape[:2])]).reshape(len(heat) + 1, -1)
+            coarse = [_resized(each, grid.shape[:2], Image.Resampling.BOX) for each in maps(record)]
+            heat = np.array([*coarse, np.zeros(grid.shape[:2])]).reshape(len(coarse) + 1, -1)
             peak, own = heat.max(axis=0), np.flatnonzero(np.append(self._tags(record), True))
             labels = np.where(peak > sure, own[heat.argmax(axis=0)], background)
             # Small objects would otherwise hardly ever be drawn.

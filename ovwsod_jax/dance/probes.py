@@ -19,6 +19,8 @@ _SAMPLE_PATCHES, _PATCH_BATCH = 1 << 17, 1024
 _FEWEST_IMAGES, _IMAGES_PER_CLASS = 2000, 50
 
 Patches = Float[np.ndarray, "T D"]
+# An image's patches, their targets, and the odds that each is drawn.
+Lesson = tuple[Patches, Shaped[np.ndarray, "T ..."], Float[np.ndarray, " T"]]
 
 
 class Probe(NamedTuple):
@@ -58,11 +60,9 @@ class Trainer:
         return grid.reshape(-1, grid.shape[2])
 
     def sampled(
-        self,
-        name: str,
-        teach: Callable[[Record], tuple[Patches, Shaped[np.ndarray, "T ..."], np.ndarray]],
+        self, name: str, teach: Callable[[Record], Lesson]
     ) -> Iterable[tuple[np.ndarray, np.ndarray]]:
-        """Batches of patches and targets. `teach` gives an image's, and each one's chance."""
+        """Batches of patches and their targets."""
         quota = int(np.clip(_SAMPLE_PATCHES // len(self.taught), 1, 256))
 
         def sample(i: int) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ from scipy import ndimage
 
 from ovwsod_jax.dance.heatmaps import CELL
 from ovwsod_jax.dance.hgps import Hgps, Regions
-from ovwsod_jax.dance.probes import Probe, Trainer
+from ovwsod_jax.dance.probes import Lesson, Probe, Trainer
 from ovwsod_jax.data.cache import Store
 from ovwsod_jax.data.records import Record
 from ovwsod_jax.ops.host_boxes import area
@@ -57,7 +57,7 @@ class Splitter:
             if area(core) > 0 and area(outline) >= self._hgps.min_area:
                 yield label, [(outline, core[None])]
 
-    def _teach(self, record: Record) -> tuple[np.ndarray, ...]:
+    def _teach(self, record: Record) -> Lesson:
         grid = self._trainer.features[record]["map"]
         centres = _centres(grid.shape)
         reach, odds = np.ones((len(centres), 4), np.float32), np.zeros(len(centres))
@@ -72,7 +72,7 @@ class Splitter:
         if not record.tags:
             return
         entry, hgps = self._heatmaps[record], self._hgps
-        for label, heat in zip(entry["classes"].tolist(), np.float32(entry["maps"]), strict=True):
+        for label, heat in zip(entry["classes"].tolist(), entry["maps"].astype("f4"), strict=True):
             regions, _ = ndimage.label(heat >= hgps.low)
             coarse = regions[CELL // 2 :: CELL, CELL // 2 :: CELL]
             if not coarse.any():

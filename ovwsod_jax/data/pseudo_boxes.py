@@ -52,7 +52,8 @@ def write(path: Path, dataset: Dataset, found: Sequence[Found], classes: Sequenc
     if path.suffix == shards.SUFFIX:
         packs.write_pack(boxed, path)
         return
-    images, rows = [], []
+    images: list[dict] = []
+    rows: list[dict] = []
     for id, record in enumerate(dataset.records, 1):
         height, width = record.size
         images.append(
