@@ -76,4 +76,5 @@ def test_hgps(rng):
     # A heatmap that is smaller than its image stands for the one of full size.
     large = given._replace(boxes=3 * given.boxes)
     whole = hgps(large, [(2, heat.repeat(3, axis=0).repeat(3, axis=1))])
-    assert clusters(hgps(large, [(2, heat)], (180, 240))) == clusters(whole)
+    regions = hgps.regions([(2, heat)], (180, 240))
+    assert clusters(hgps.cluster(large, regions, (180, 240))) == clusters(whole)

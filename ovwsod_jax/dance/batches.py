@@ -20,6 +20,8 @@ from ovwsod_jax.nets import backbones
 
 _MOST_CANVASES = 16
 _PLANNED_STEPS = 400
+# Among more images than this, some likely reach `proposals.limit`, and counting would be slow.
+_COUNTED_IMAGES = 20_000
 # A proposal slot costs about as much as this many pixels of the canvas.
 _SLOT_COST = 500
 
@@ -91,6 +93,8 @@ class TrainingBatches:
         self._source = Source(config, prepared)
         self._order = Order(prepared.records, config.train.batch_size, config.seed)
         limit = config.proposals.limit
+        if not config.train.sample_proposals and len(prepared.records) <= _COUNTED_IMAGES:
+            limit = self._source.slots(prepared.records)
         # Empty slots cost little, since the box head skips them, so all batches have as many.
         self._most = min(config.train.sample_proposals or limit, limit)
         needs = [self._plan(step)[2] for step in range(min(config.train.steps, _PLANNED_STEPS))]

@@ -19,4 +19,4 @@ def test_valid_rows_and_their_gradients_are_the_plain_products():
     for count in (0, 1, 3, 4, 36, 37):
         valid = rng.permutation(37) < count
         assert_trees_close(packed(x, kernel, valid), plain(x, kernel, valid), 1e-4)
-    assert np.any(packed_product(x, kernel, np.arange(37) > 32), axis=1).sum() == 6
+    assert np.any(jax.jit(packed_product)(x, kernel, np.arange(37) > 32), axis=1).sum() == 6
