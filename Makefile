@@ -53,5 +53,5 @@ benchmark: $(VENV)/.baseline
 # Needs uv.
 requirements:
 	uv pip compile pyproject.toml --extra test --extra lint --extra cloud --universal \
-		--python-version 3.11 --fork-strategy fewest --no-annotate \
+		--python-version 3.14 --upgrade --fork-strategy fewest --no-annotate \
 		--custom-compile-command 'make requirements' --quiet --output-file requirements.txt

@@ -63,7 +63,7 @@ def tracer(config: ConfigDict, classes: tuple[str, ...]) -> Callable[[Any], jax.
 
 
 def flops(traced: jax.stages.Traced) -> float:
-    return costs.estimate(traced.jaxpr.jaxpr).flops
+    return costs.estimate(traced.jaxpr).flops
 
 
 def drawn(batches: Callable[[int], Any], views: Callable[[Any], list]) -> tuple[list, float]:

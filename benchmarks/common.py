@@ -53,7 +53,7 @@ class Case(NamedTuple):
 
 
 def flops_of(function: jax.stages.Wrapped, *arguments: Any) -> float:
-    jaxpr = function.trace(*arguments).jaxpr.jaxpr
+    jaxpr = function.trace(*arguments).jaxpr
     return costs.estimate(jaxpr, jax.default_backend() == "cpu").flops
 
 

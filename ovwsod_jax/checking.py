@@ -98,7 +98,7 @@ def estimates(config: ConfigDict, devices: int, platforms: Sequence[str]) -> Ite
         update = make_step(method.loss, transform, mesh, config.seed, fsdp)
         traced = update.trace(state, frozen, batch, 1)
         lowered = [traced.lower(lowering_platforms=(name,)) for name in platforms]
-        flops, activations = costs.estimate(traced.jaxpr.jaxpr)
+        flops, activations = costs.estimate(traced.jaxpr)
         held = costs.held((state, frozen))
         memory = held + costs.held(batch) + activations
         yield Estimate(stage, batch, flops, held, memory, costs.exchanged(lowered[0], devices))

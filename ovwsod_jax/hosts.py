@@ -5,13 +5,11 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn, TypeVar, cast
+from typing import NoReturn, cast
 
 import numpy as np
 
 from ovwsod_jax.errors import UserError
-
-Value = TypeVar("Value")
 
 # JAX ends a process once another has been silent for this long.
 _HEARTBEAT_SECONDS = 60
@@ -54,7 +52,7 @@ def count() -> int:
     return sys.modules["jax"].process_count() if _joined else 1
 
 
-def each(function: Callable[[], Value]) -> list[Value]:
+def each[Value](function: Callable[[], Value]) -> list[Value]:
     """Every process's result. All must call this, and a failure in one is raised in all."""
     if count() == 1:
         return [function()]
@@ -69,12 +67,14 @@ def each(function: Callable[[], Value]) -> list[Value]:
     return results
 
 
-def first(function: Callable[[], Value]) -> Value:
+def first[Value](function: Callable[[], Value]) -> Value:
     """Runs it in the first process alone. The others wait, and get its result."""
     return cast(Value, each(lambda: None if index() else function())[0])
 
 
-def joint(function: Callable[[Sequence[Value]], Sequence[object]], items: Sequence[Value]) -> list:
+def joint[Value](
+    function: Callable[[Sequence[Value]], Sequence[object]], items: Sequence[Value]
+) -> list:
     """`function(items)`, which gives a result for each item, in a share per process."""
     results: list = [None] * len(items)
     own = items[index() :: count()]

@@ -126,5 +126,5 @@ def test_costs():
         y = lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel), None), x, kernels)[0]
         return jnp.sum((y + 1) @ y.T)
 
-    flops, held = costs.estimate(jax.make_jaxpr(run)(jnp.ones((100, 8)), jnp.ones((3, 8, 8))).jaxpr)
+    flops, held = costs.estimate(jax.make_jaxpr(run)(jnp.ones((100, 8)), jnp.ones((3, 8, 8))))
     assert (flops, held) == (2 * 100 * 8 * (3 * 8 + 100), 4 * 100 * (8 + 100))

@@ -12,7 +12,7 @@ import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -25,7 +25,6 @@ from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import as_path, digest, listed, write_json
 
 Entry = Mapping[str, np.ndarray]
-Item = TypeVar("Item")
 # Folders of derived data. What is new goes into the first.
 Roots = Sequence[Path]
 
@@ -54,7 +53,7 @@ def copying(root: Path) -> Iterator[None]:
         _watchers.pop()
 
 
-class Store(Generic[Item]):
+class Store[Item]:
     """One entry of named arrays per item, such as a record, read on demand.
 
     `settings` must name all that an entry depends on, other than what `key` reads from its

@@ -2,24 +2,22 @@
 
 import os
 from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
 
 from ovwsod_jax import hosts
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_on_hosts(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def map_on_hosts[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item]
+) -> list[Result]:
     """Every result, though each process works out only its share. All must call this."""
     return hosts.joint(lambda own: list(prefetch(function, own)), items)
 
 
-def prefetch(
+def prefetch[Item, Result](
     function: Callable[[Item], Result], items: Sequence[Item], threads: int = 0
 ) -> Generator[Result, None, None]:
     """Maps `function` over `items` in Grain's threads, one per core unless told.

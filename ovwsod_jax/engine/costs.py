@@ -108,9 +108,8 @@ def estimate(jaxpr: core.Jaxpr, on_cpu: bool = False) -> Costs:
 
 
 def _inner(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
-    for value in jax.tree.leaves(list(equation.params.values())):
-        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-            yield value.jaxpr if isinstance(value, core.ClosedJaxpr) else value
+    values = jax.tree.leaves(list(equation.params.values()))
+    return (value for value in values if isinstance(value, core.Jaxpr))
 
 
 def _flops(equation: Any) -> float:

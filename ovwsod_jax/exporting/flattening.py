@@ -17,7 +17,7 @@ from jax.extend import core
 from ovwsod_jax.exporting.nodes import node
 from ovwsod_jax.exporting.rules import RULES
 
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+_CALLS = ("jit", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 _UNCHANGED = ("name", "stop_gradient", "copy", "device_put")
 # A constant that is far larger than what it is made from is left for the runtime to make.
 _SMALL = 1 << 14
@@ -32,7 +32,7 @@ class _First(NamedTuple):
     batch: Any
 
 
-def replay(program: core.ClosedJaxpr, *inputs: Any) -> list[Any]:
+def replay(program: core.Jaxpr, *inputs: Any) -> list[Any]:
     return list(map(_taken, _replay(program, *inputs)))
 
 
@@ -40,9 +40,8 @@ def _taken(value: Any) -> Any:
     return lax.squeeze(value.batch, [0]) if isinstance(value, _First) else value
 
 
-def _replay(program: core.ClosedJaxpr | core.Jaxpr, *inputs: Any) -> list[Any]:
-    jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+def _replay(jaxpr: core.Jaxpr, *inputs: Any) -> list[Any]:
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *inputs], strict=True))
 
     def read(variables: Sequence[Any]) -> list[Any]:
         return [
@@ -105,24 +104,17 @@ def _is_constant(equation: Any, inputs: list[Any]) -> bool:
     )
 
 
-def _unrolled(
-    inputs: list[Any],
-    jaxpr: core.ClosedJaxpr,
-    length: int,
-    num_consts: int,
-    num_carry: int,
-    **_: Any,
-) -> list[Any]:
-    shared, carry = inputs[:num_consts], inputs[num_consts : num_consts + num_carry]
+def _unrolled(inputs: list[Any], jaxpr: core.Jaxpr, length: int, ft_in: Any, **_: Any) -> list[Any]:
+    shared, carry, stacked = map(list, ft_in.update(inputs).unpack())
     rows = []
     for i in range(length):
         own = [
             lax.index_in_dim(x, i, keepdims=False)
             if isinstance(x, jax.core.Tracer)
             else np.asarray(x)[i]
-            for x in inputs[num_consts + num_carry :]
+            for x in stacked
         ]
         results = replay(jaxpr, *shared, *carry, *own)
-        carry = results[:num_carry]
-        rows.append([lax.expand_dims(x, [0]) for x in results[num_carry:]])
+        carry = results[: len(carry)]
+        rows.append([lax.expand_dims(x, [0]) for x in results[len(carry) :]])
     return [*carry, *(lax.concatenate(each, 0) for each in zip(*rows, strict=True))]

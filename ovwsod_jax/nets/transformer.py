@@ -1,7 +1,6 @@
 """A stack of pre-norm blocks for DINOv2 and the text towers, and what other transformers share."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import flax.linen as nn
 import jax
@@ -10,8 +9,6 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ovwsod_jax.ops.swapping import swappable
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 @swappable
@@ -73,7 +70,9 @@ class Block(nn.Module):
         return x + scaled("scale2", dense("fc2", ACTIVATIONS[self.activation](y))), None
 
 
-def repeated(block: type[Module], depth: int, remat: bool = False) -> type[Module]:
+def repeated[Module: nn.Module](
+    block: type[Module], depth: int, remat: bool = False
+) -> type[Module]:
     """`depth` blocks as one module that is compiled once. Its parameters are stacked.
 
     A block maps (x, what all blocks share, its own row of an array or None) to (x, None). With

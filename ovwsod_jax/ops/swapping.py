@@ -4,14 +4,12 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar, cast
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from typing import Any, cast
 
 _swaps: contextvars.ContextVar[Mapping[Callable, Callable]] = contextvars.ContextVar("swaps")
 
 
-def swappable(function: Function) -> Function:
+def swappable[Function: Callable[..., Any]](function: Function) -> Function:
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         return _swaps.get({}).get(call, function)(*arguments, **options)
