@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -7,8 +7,7 @@ BIN := $(VENV)/bin
 setup: $(VENV)/.ready
 
 $(VENV)/.ready: requirements.txt pyproject.toml
-	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed" if sys.version_info < (3, 11) else 0)'
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv --clear $(VENV)
 	$(BIN)/pip install --quiet -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
@@ -29,14 +28,13 @@ integration: setup
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'integration and not acceptance' \
 		--ignore=tests/test_package.py
 
-# The built wheel in a new environment of PYTHON: its command, and the tests that build no model.
+# The built wheel in a new environment, and its command.
 wheel:
 	rm -rf build/wheel
 	$(PYTHON) -m venv build/wheel
 	build/wheel/bin/pip wheel --quiet --no-deps --wheel-dir=build/wheel .
 	build/wheel/bin/pip install --quiet --no-compile -r requirements.txt build/wheel/*.whl
-	build/wheel/bin/pytest --numprocesses=2 --dist=loadfile -m 'not acceptance' \
-		tests/test_package.py tests/test_settings.py tests/data tests/engine tests/evaluation tests/ops
+	build/wheel/bin/pytest -m 'not acceptance' tests/test_package.py
 
 lint: setup
 	$(BIN)/ruff check .

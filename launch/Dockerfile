@@ -1,7 +1,7 @@
 # From the top of the repository:
 #   docker build -f launch/Dockerfile -t ovwsod .            # or --build-arg JAX=tpu, or =cpu
 #   docker run --gpus all --stop-timeout 120 -v "$PWD:/data" ovwsod --config=... --workdir=...
-FROM python:3.12-slim
+FROM python:3.14-slim
 ARG JAX=cuda12
 
 RUN apt-get update && apt-get install --yes --no-install-recommends wordnet-base \

@@ -30,7 +30,7 @@ install() {
   # The images' own Python is too old, so uv brings one.
   tpu ssh "$TPU" --worker=all --command='set -e; mkdir -p ovwsod; cd ovwsod; tar xf ../ovwsod.tar
     python3 -m pip install --quiet --target=.uv uv
-    [ -d .venv ] || .uv/bin/uv venv --python=3.12
+    [ -d .venv ] || .uv/bin/uv venv --python=3.14
     .uv/bin/uv pip install --quiet --requirements=requirements.txt --editable=. "jax[tpu]"'
 }
 

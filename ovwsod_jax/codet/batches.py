@@ -158,7 +158,7 @@ class CaptionedBatches:
             if self._embeddings:
                 caption = unit_rows(rng.choice(self._embeddings[records[row].captions]["rows"]))
             concepts = np.array(taught[row // size], np.int32)
-            counted = np.stack([self._counted(own, concept, rng) for concept in concepts])
+            counted = np.stack([self._counted(own, each, rng) for each in concepts.tolist()])
             fields: list[Any] = [view, concepts, counted, caption, _seed(rng)]
             return Captioned(*fields)
 

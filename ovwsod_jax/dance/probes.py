@@ -102,7 +102,7 @@ class Trainer:
             return Probe([kernel, *probe.kernels[1:]], [bias, *probe.biases[1:]])
 
         @jax.jit
-        def update(probe: Probe, state: optax.OptState, kept: Array, x: Array, *rest: Any) -> tuple:
+        def update(probe: Probe, state: optax.OptState, kept: Array, x: Any, *rest: Any) -> tuple:
             x = self._mean + (x - self._mean) * kept / (1 - dropout) if dropout else x
             grads = jax.grad(lambda probe: loss(raw(probe)(x), *rest))(probe)
             updates, state = adam.update(grads, state, probe)

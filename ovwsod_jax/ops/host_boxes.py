@@ -30,4 +30,5 @@ def rescale(
     boxes: Num[np.ndarray, "*N 4"], size: ArrayLike, new_size: ArrayLike
 ) -> Float[np.ndarray, "*N 4"]:
     """From an image of one (height, width) to the same image at another, in float32."""
-    return boxes.astype(np.float32) * np.tile(np.divide(new_size, size)[::-1], 2).astype(np.float32)
+    factors = np.asarray(new_size) / np.asarray(size)
+    return boxes.astype(np.float32) * np.tile(factors[::-1], 2).astype(np.float32)

@@ -68,6 +68,6 @@ def _judged(matches: voc.Matches, records: Sequence[Record]) -> Cases:
         Figure(records[matches.owners[j]], "missed", {"truth": matches.objects[j : j + 1]})
         for j in largest
     ]
-    false = np.flatnonzero(~true & ~ignored)[: SHOWN - bool(misses)]
-    best = list(map(detection, np.flatnonzero(true)[:SHOWN]))
+    false = np.flatnonzero(~true & ~ignored)[: SHOWN - bool(misses)].tolist()
+    best = list(map(detection, np.flatnonzero(true)[:SHOWN].tolist()))
     return Cases(best, [*map(detection, false), *misses][:SHOWN], matches.curve(_IOU))

@@ -25,7 +25,9 @@ def draw(pixels: Pixels, found: Found, classes: Sequence[str], threshold: float)
         rgb = colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.6, 1)
         colour = tuple(round(255 * part) for part in rgb)
         if found.masks:
-            image.paste(colour, mask=Image.fromarray(to_pixels(found.masks[i]) * np.uint8(110)))
+            image.paste(
+                colour, mask=Image.fromarray(to_pixels(found.masks[int(i)]) * np.uint8(110))
+            )
         pen.rectangle(box, outline=colour, width=round(2 * unit))
         text = f" {classes[label]} {found.scores[i]:.2f} "
         width, height = pen.textlength(text, font), 14 * unit
