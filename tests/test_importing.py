@@ -74,7 +74,7 @@ def test_every_fault_is_named(state, tmp_path, capsys):
     missing = [f"{rpn}.conv.bias", norm, "backbone.res3.0.shortcut.weight"]
     fewer = {k: v for k, v in state.items() if k not in missing}
     longer = {
-        name: np.append(state[name], 0)
+        name: np.pad(state[name], (0, 1))
         for name in (f"{rpn}.conv.bias", f"{rpn}.anchor_deltas.bias")
     }
     for tensors, named in (
