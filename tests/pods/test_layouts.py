@@ -47,7 +47,7 @@ def assert_same_run(workdir, expected):
     assert_trees_close(scores(workdir), scores(expected), 0.1)
 
 
-@pytest.mark.parametrize("method", ["dance", "codet"])
+@pytest.mark.parametrize("method", ["dance", pytest.param("codet", marks=pytest.mark.acceptance)])
 @pytest.mark.parametrize(("processes", "devices", "switches"), LAYOUTS)
 def test_the_same_run(recipes, alone, method, processes, devices, switches, tmp_path):
     (config, overrides), run = recipes[method], tmp_path / "run"
