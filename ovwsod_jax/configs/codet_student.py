@@ -18,5 +18,5 @@ def get_config() -> ConfigDict:
     config.loss.ignore_difficult = True
     config.train.update(box_share=1.0, empty_images=True, repeat_threshold=0.0)
     config.train.update(steps=1000, batch_size=8, candidates=600, proposals=128, regions=64)
-    config.eval.update(nms_threshold=0.4, merge_above=0.6)
+    config.eval.update(objectness=0.3, nms_threshold=0.4, merge_above=0.6)
     return config
