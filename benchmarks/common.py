@@ -26,7 +26,7 @@ class Setting(NamedTuple):
     proposals: int
     batch: int | None
 
-    def or_else(self, size: tuple[int, int], batches: tuple[int, int]) -> "Setting":
+    def or_else(self, size: tuple[int, int], batches: tuple[int, int]) -> Setting:
         """`batches` are for a CPU and for a GPU."""
         batch = batches[self.device.type != "cpu"]
         return self._replace(size=self.size or size, batch=self.batch or batch)

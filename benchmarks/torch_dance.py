@@ -70,7 +70,9 @@ class Dance(nn.Module):
         absent = torch.cat([(~row).expand(n, -1) for row, n in zip(present, counts, strict=True)])
         for stage, each in enumerate(log_p):
             scores = teachers[stage - 1].detach().split(counts) if stage else [None] * len(images)
-            labels, weights = map(torch.cat, zip(*map(_assign, images, scores), strict=True))
+            labels, weights = map(
+                torch.cat, zip(*map(_assign, images, scores, strict=True), strict=True)
+            )
             fit = F.nll_loss(each, labels, ignore_index=-1, reduction="none")
             total = total + (weights * fit).sum() / (labels >= 0).sum()
             chosen = (labels < 0)[:, None] & absent

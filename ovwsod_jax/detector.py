@@ -27,7 +27,7 @@ Vocabulary = Sequence[str] | str | Mapping[str, np.ndarray]
 class Detector:
     """Finds objects in images. Make one with `Detector.load`."""
 
-    def __init__(self, model: "OnnxModel | JaxModel") -> None:
+    def __init__(self, model: OnnxModel | JaxModel) -> None:
         self._model = model
 
     @classmethod
@@ -36,7 +36,7 @@ class Detector:
         source: str | os.PathLike,
         overrides: Mapping[str, Any] | None = None,
         platform: str | None = None,
-    ) -> "Detector":
+    ) -> Detector:
         """From a work directory, a bundle's folder or hub name, or an .onnx file.
 
         `overrides` changes fields of the config, as in {"eval.detections": 10}.
@@ -94,7 +94,7 @@ class Detector:
 
 
 class JaxModel:
-    def __init__(self, model: "Trained", platform: str | None = None) -> None:
+    def __init__(self, model: Trained, platform: str | None = None) -> None:
         from ovwsod_jax.engine import mesh, method
 
         self.classes: Sequence[str] = tuple(model.run.classes)

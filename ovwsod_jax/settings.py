@@ -176,7 +176,7 @@ def _parse(name: str, text: str, old: Any) -> Any:
         value = ast.literal_eval(text)
         if math.isfinite(value) and type(old)(value) == value:
             return type(old)(value)
-    except (ValueError, SyntaxError, TypeError):
+    except ValueError, SyntaxError, TypeError:
         pass
     kind = "a whole number" if isinstance(old, int) else "a number"
     raise UserError(f"{name} must be {kind}, not {text!r}")

@@ -51,7 +51,7 @@ class _Rows:
         make: Callable[[int, Place, View, np.random.Generator], PyTree],
     ) -> PyTree:
         rngs = [np.random.default_rng([*share.seed, row + 1]) for row in range(len(records))]
-        places = list(map(self._source.place, records, rngs))
+        places = list(map(self._source.place, records, rngs, strict=True))
         canvas, count = self._canvases.fit(self._source.need(places)), len(records) // share.hosts
         rows = []
         for row in range(share.host * count, (share.host + 1) * count):

@@ -26,7 +26,7 @@ class PseudoBoxes(NamedTuple):
         boxes: Float[Array, "M n 4"],
         scores: Float[Array, "M n"],
         valid: Bool[Array, "M n"],
-    ) -> "PseudoBoxes":
+    ) -> PseudoBoxes:
         """From several for each slot of `given`."""
         classes, valid = given.classes.repeat(valid.shape[1]), valid & given.members.any(1)[:, None]
         return cls(boxes.reshape(-1, 4), classes, scores.ravel(), valid.ravel())

@@ -90,7 +90,7 @@ class Store[Item]:
         items: Sequence[Item],
         compute: Callable[[list[Item]], Iterable[Entry]],
         quiet: bool = False,
-    ) -> "Store[Item]":
+    ) -> Store[Item]:
         """Computes the entries that are missing, if any. `compute` yields them in order.
 
         Every process must call this. Each computes a share, which may be empty. A `quiet`

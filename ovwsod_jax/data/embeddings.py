@@ -29,7 +29,7 @@ class EmbeddingStore(Store[Texts]):
         settings = {"version": 1, "weights": file_digest(locate(weights))}
         super().__init__(roots, "embeddings", settings, key=list)
 
-    def embed(self, entries: Sequence[Texts]) -> "EmbeddingStore":
+    def embed(self, entries: Sequence[Texts]) -> EmbeddingStore:
         self.fill(entries, self._compute)
         return self
 

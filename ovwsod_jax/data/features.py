@@ -43,7 +43,7 @@ class FeatureStore(Store[Record]):
         }
         super().__init__(roots, "features", settings)
 
-    def extract(self, records: Sequence[Record]) -> "FeatureStore":
+    def extract(self, records: Sequence[Record]) -> FeatureStore:
         self.fill(records, self._compute)
         return self
 

@@ -19,7 +19,7 @@ def map_on_hosts[Item, Result](
 
 def prefetch[Item, Result](
     function: Callable[[Item], Result], items: Sequence[Item], threads: int = 0
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """Maps `function` over `items` in Grain's threads, one per core unless told.
 
     Pillow, OpenCV and NumPy release the interpreter lock, so threads do run side by side.

@@ -25,11 +25,11 @@ class Proposals(NamedTuple):
     cluster_members: Bool[np.ndarray, "M N"]
 
     @classmethod
-    def plain(cls, boxes: np.ndarray, objectness: np.ndarray) -> "Proposals":
+    def plain(cls, boxes: np.ndarray, objectness: np.ndarray) -> Proposals:
         clusters = np.zeros(0, np.int32), np.zeros((0, len(boxes)), bool)
         return cls(boxes.astype(np.int32), objectness.astype(np.float32), *clusters)
 
-    def take(self, index: np.ndarray) -> "Proposals":
+    def take(self, index: np.ndarray) -> Proposals:
         """Picks or reorders boxes. A cluster left with no member is deleted."""
         members = self.cluster_members[:, index]
         alive = members.any(axis=1)
@@ -37,7 +37,7 @@ class Proposals(NamedTuple):
             self.boxes[index], self.objectness[index], self.cluster_classes[alive], members[alive]
         )
 
-    def clipped(self, size: Size) -> "Proposals":
+    def clipped(self, size: Size) -> Proposals:
         """Clips the boxes to an image, and drops those with no area."""
         boxes = np.clip(self.boxes, 0, size[::-1] * 2).astype(np.int32)
         return self._replace(boxes=boxes).take((boxes[:, 2:] > boxes[:, :2]).all(axis=1))

@@ -44,13 +44,13 @@ class Record:
         tags: Iterable[str] = (),
         captions: Iterable[str] = (),
         mentions: Iterable[str] = (),
-    ) -> "Record":
+    ) -> Record:
         """With no size or digest, until `opening` has looked at the file."""
         texts, names = tuple(filter(None, map(tidy, captions))), tuple(sorted(set(tags)))
         return cls(path.stem, str(path), (0, 0), "", names, texts, tuple(mentions))
 
     @classmethod
-    def of(cls, id: str, path: Path) -> "Record":
+    def of(cls, id: str, path: Path) -> Record:
         return cls(id, str(path), read_size(path), file_digest(path))
 
     @property
@@ -81,7 +81,7 @@ class Objects(NamedTuple):
     areas: Float[np.ndarray, " G"] | None = None
     masks: Sequence[Mask] | None = None
 
-    def take(self, rows: Int[np.ndarray, " N"]) -> "Objects":
+    def take(self, rows: Int[np.ndarray, " N"]) -> Objects:
         areas = None if self.areas is None else self.areas[rows]
         masks = self.masks and [self.masks[i] for i in rows]
         names = tuple(self.names[i] for i in rows)
@@ -112,7 +112,7 @@ class Found(NamedTuple):
     masks: Sequence[Runs] | None = None
 
     @classmethod
-    def of(cls, detections: Sequence[Any], size: np.ndarray, record: Record) -> "Found":
+    def of(cls, detections: Sequence[Any], size: np.ndarray, record: Record) -> Found:
         """From the padded `Detections` of the image scaled to `size`."""
         boxes, scores, labels, valid, chances = detections
         boxes = rescale(boxes, size, record.size).clip(0, np.array(record.size[::-1] * 2, "f4"))
@@ -146,7 +146,7 @@ class Dataset:
     name: str = ""
     skipped: tuple[str, ...] = ()
 
-    def with_masks(self) -> "Dataset":
+    def with_masks(self) -> Dataset:
         """The same, with objects that have their `masks`."""
         assert self.load_masks and self.read_objects
         masks, read = self.load_masks(), self.read_objects

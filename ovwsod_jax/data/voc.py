@@ -57,7 +57,7 @@ def read_voc(path: Path) -> Dataset:
         return () if is_bare or name not in images else _elements(annotation(name))[0]
 
     files = (images.get(name, root / "JPEGImages" / f"{name}.jpg") for name in ids)
-    records = tuple(map(Record.listed, files, map_on_hosts(tags, list(ids))))
+    records = tuple(map(Record.listed, files, map_on_hosts(tags, list(ids)), strict=True))
     read = None if is_bare else lambda record: read_objects(annotation(record.id))
     return Dataset(path, records, read, voc_year=root.name)
 

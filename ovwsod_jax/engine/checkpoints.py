@@ -47,7 +47,7 @@ class Writer:
         options = ocp.CheckpointManagerOptions(max_to_keep=_KEPT, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(self._workdir / "checkpoints", options=options)
 
-    def __enter__(self) -> "Writer":
+    def __enter__(self) -> Writer:
         return self
 
     def __exit__(self, failure: type | None, *_: Any) -> None:

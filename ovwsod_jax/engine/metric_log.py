@@ -43,7 +43,7 @@ class MetricLog:
         self._events = self._open.enter_context(contextlib.closing(events))
         self._event(done + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def __enter__(self) -> "MetricLog":
+    def __enter__(self) -> MetricLog:
         return self
 
     def __exit__(self, *_: Any) -> None:

@@ -21,7 +21,7 @@ class Profiler:
         self._workdir, self._steps = workdir, range(0) if hosts.index() else steps
         self._folder: tempfile.TemporaryDirectory | None = None
 
-    def __enter__(self) -> "Profiler":
+    def __enter__(self) -> Profiler:
         return self
 
     def __exit__(self, *_: Any) -> None:

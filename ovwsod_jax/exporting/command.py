@@ -52,7 +52,7 @@ def run(
         config.eval.tta = False
     reference = Detector(JaxModel(Trained(model.run._replace(config=config), params)))
     drawn = (painting.scene(np.random.default_rng(i), painting.KINDS)[0] for i in range(2))
-    pictures = [*map(resize, map(np.asarray, drawn), _SIZES), *map(read_image, images)]
+    pictures = [*map(resize, map(np.asarray, drawn), _SIZES, strict=True), *map(read_image, images)]
 
     config = ConfigDict(
         config.to_dict() | ({"precision": precision} if precision == "float16" else {})

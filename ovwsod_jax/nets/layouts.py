@@ -118,7 +118,7 @@ def read(tensors: Tensors, layout: Layout, ignored: str = ".*") -> Params:
     for path, (names, convert) in layout.items():
         try:
             flat[path] = convert(*(tensors[name] for name in names))
-        except (ValueError, IndexError, TypeError):
+        except ValueError, IndexError, TypeError:
             misshapen.append(names)
     _refuse_shapes(tensors, misshapen)
     return traverse_util.unflatten_dict(flat, "/")

@@ -47,7 +47,7 @@ class Result:
             raise ValueError("this model finds no masks")
         return to_pixels(self.masks[i])
 
-    def above(self, threshold: float) -> "Result":
+    def above(self, threshold: float) -> Result:
         """Those that score at least `threshold`."""
         count = int(np.sum(self.scores >= threshold))
         own = self.boxes[:count], self.scores[:count], self.labels[:count]

@@ -39,7 +39,7 @@ def bin_by_bin(features, box, bins):
         first, last = (int(np.sign(x) * np.floor(abs(x) + 0.5)) for x in (first, last))
         edges = np.arange(bins + 1, dtype="f") * (np.float32(max(last - first + 1, 1)) / bins)
         starts, ends = (np.maximum(first + x.astype(int), 0) for x in (edges, np.ceil(edges)))
-        return list(map(slice, starts[:-1], ends[1:]))
+        return list(map(slice, starts[:-1], ends[1:], strict=True))
 
     cells = [[features[y, x] for x in spans(box[0], box[2])] for y in spans(box[1], box[3])]
     return [[c.max(axis=(0, 1)) if c.size else [0, 0] for c in row] for row in cells]
