@@ -5,6 +5,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ovwsod_jax.ops.boxes import decode
@@ -26,6 +27,16 @@ class Logits(NamedTuple):
     deltas: dict[int, Float[Array, "R #C 4"]]
 
 
+class _Layer(nn.Module):
+    kernel_init: nn.initializers.Initializer
+    width: int
+
+    @nn.compact
+    def __call__(self, inputs: int) -> tuple[Float[Array, "D width"], Float[Array, " width"]]:
+        kernel = self.param("kernel", self.kernel_init, (inputs, self.width))
+        return kernel, self.param("bias", nn.initializers.zeros, (self.width,))
+
+
 class Heads(nn.Module):
     """`regressed` lists the stages that also move boxes. Without `background` the base is WSDDN."""
 
@@ -36,26 +47,30 @@ class Heads(nn.Module):
     shared_deltas: bool = False
 
     @nn.compact
-    def __call__(self, features: Float[Array, "R D"], valid: Bool[Array, " R"]) -> Logits:
-        features, count = (
-            jnp.where(valid[:, None], features, 0).astype(jnp.float32),
-            self.num_classes,
-        )
-
-        def linear(name: str, init: nn.initializers.Initializer, width: int) -> Array:
-            return nn.Dense(width, kernel_init=init, name=name)(features)
-
-        uniform, normal = nn.initializers.xavier_uniform(), nn.initializers.normal
-        classes = [linear("classes0", uniform, count + self.background)]
-        classes += [
-            linear(f"classes{k}", normal(0.01), count + 1) for k in range(1, self.stages + 1)
-        ]
+    def __call__(
+        self, features: Float[Array, "R D"], valid: Bool[Array, " R"], fused: bool = False
+    ) -> Logits:
+        """`fused` reads the features once for all layers, which pays if all are needed."""
+        count, normal = self.num_classes, nn.initializers.normal
         moved = 1 if self.shared_deltas else count
-        deltas = {
-            k: linear(f"deltas{k}", normal(0.001), 4 * moved).reshape(-1, moved, 4)
-            for k in self.regressed
-        }
-        return Logits(tuple(classes), linear("regions", uniform, count + self.background), deltas)
+        base = nn.initializers.xavier_uniform(), count + self.background
+        layers = {"classes0": base, "regions": base}
+        layers |= {f"classes{k}": (normal(0.01), count + 1) for k in range(1, self.stages + 1)}
+        layers |= {f"deltas{k}": (normal(0.001), 4 * moved) for k in self.regressed}
+        weights = [_Layer(*each, name=name)(features.shape[1]) for name, each in layers.items()]
+        features = jnp.where(valid[:, None], features, 0).astype(jnp.float32)
+        if fused:
+            kernel, bias = map(jnp.hstack, zip(*weights, strict=True))
+            ends = np.cumsum([width for _, width in layers.values()])
+            outputs = jnp.split(features @ kernel + bias, ends[:-1], axis=1)
+        else:
+            outputs = [features @ kernel + bias for kernel, bias in weights]
+        own = dict(zip(layers, outputs, strict=True))
+        return Logits(
+            tuple(own[f"classes{k}"] for k in range(self.stages + 1)),
+            own["regions"],
+            {k: own[f"deltas{k}"].reshape(-1, moved, 4) for k in self.regressed},
+        )
 
     @nn.nowrap
     def predictions(

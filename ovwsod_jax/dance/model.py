@@ -62,7 +62,9 @@ class Network(nn.Module):
         pooled = jax.vmap(pool)(views)
         rows = pooled.reshape(views.valid.size, -1), views.valid.ravel() if packed else None
         x = self._bound(params).box_head.mix(*rows).reshape(*views.valid.shape, -1)
-        return jax.vmap(lambda *each: self._bound(params).heads(*each))(x, views.valid)
+        return jax.vmap(lambda x, valid: self._bound(params).heads(x, valid, fused=True))(
+            x, views.valid
+        )
 
     @nn.nowrap
     def _bound(self, params: Params) -> Self:
