@@ -31,6 +31,7 @@ from ovwsod_jax.data.canvases import stack
 from ovwsod_jax.data.images import resize, scaled_size
 from ovwsod_jax.data.proposals import Proposals
 from ovwsod_jax.engine.mesh import shard
+from ovwsod_jax.ops.compiling import jit
 from ovwsod_jax.ops.host_boxes import mirror, rescale
 from ovwsod_jax.ops.nms import detect
 from ovwsod_jax.ops.roi_align import roi_align
@@ -150,7 +151,7 @@ def _channels_last(x: torch.Tensor) -> torch.Tensor:
 
 def roi_pool_forward(setting: Setting) -> Case:
     features, boxes, maps, rois = _pooling_inputs(setting, 8, 512, setting.proposals)
-    pool = jax.jit(functools.partial(roi_pool, stride=8))
+    pool = jit(functools.partial(roi_pool, stride=8))
     return Case(
         lambda: pool(features, boxes), lambda _: ops.roi_pool(maps, rois, 7, 1 / 8), _channels_last
     )
@@ -159,7 +160,7 @@ def roi_pool_forward(setting: Setting) -> Case:
 def _roi_align(setting: Setting, backward: bool) -> Case:
     features, boxes, maps, rois = _pooling_inputs(setting, 16, 1024, setting.proposals // 4 + 12)
     pool = functools.partial(roi_align, stride=16, bins=14)
-    ours = jax.jit(jax.grad(lambda *x: (pool(*x) ** 2).sum()) if backward else pool)
+    ours = jit(jax.grad(lambda *x: (pool(*x) ** 2).sum()) if backward else pool)
     maps.requires_grad_(backward)
 
     def baseline(_: bool) -> torch.Tensor:
@@ -180,7 +181,7 @@ def nms_per_class(setting: Setting) -> Case:
     arrays = jax.device_put(
         (boxes[:, None], scores, np.ones(len(boxes), bool), np.array(setting.size))
     )
-    ours = jax.jit(functools.partial(detect, score_threshold=1e-5, nms_threshold=0.3, limit=100))
+    ours = jit(functools.partial(detect, score_threshold=1e-5, nms_threshold=0.3, limit=100))
     tensors = setting.tensor(boxes), setting.tensor(scores)
     return Case(lambda: ours(*arrays).scores, lambda _: torch_dance.select(*tensors, 1e-5))
 

@@ -27,9 +27,11 @@ from jax.sharding import Mesh
 
 from benchmarks import cases, codet_cases
 from benchmarks.common import Case, Setting
+from ovwsod_jax import allocator
 from ovwsod_jax.engine.mesh import AXIS, compute_dtype
 from ovwsod_jax.errors import first_line
 from ovwsod_jax.files import write_json
+from ovwsod_jax.ops.compiling import jit
 
 CASES = cases.CASES | codet_cases.CASES
 
@@ -88,11 +90,12 @@ def measure(case: Case, repeats: int, at_its_best: bool) -> dict[str, Any]:
 
 def peak_flops(side: int) -> float:
     """Each second, in one large product of the type that our models use here."""
-    x, product = jnp.ones((side, side), compute_dtype("auto")), jax.jit(jnp.matmul)
+    x, product = jnp.ones((side, side), compute_dtype("auto")), jit(jnp.matmul)
     return 2 * side**3 / medians({"s": lambda: product(x, x).block_until_ready()}, 15)["s"]
 
 
 def main() -> None:
+    allocator.keep_freed_memory()  # As our commands do. It speeds up PyTorch too.
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--json", type=Path, help="write the rows to this file")
     parser.add_argument("--only", nargs="+", choices=CASES)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ovwsod_jax.codet.examples import Truth
 from ovwsod_jax.engine.step import DECIDED
 from ovwsod_jax.ops import boxes as box_ops
+from ovwsod_jax.ops.convolutions import convolve
 from ovwsod_jax.ops.matching import match
 from ovwsod_jax.ops.nms import best, nms
 from ovwsod_jax.ops.padding import inside, zero_outside
@@ -77,7 +78,14 @@ class Rpn(nn.Module):
     @nn.compact
     def _head(self, x: Array, padding: int) -> tuple[Array, Array]:
         options: dict[str, Any] = dict(kernel_init=self.logits.kernel_init, dtype=self.dtype)
-        x = nn.Conv(x.shape[-1], (3, 3), padding=padding, name="conv", **options)(x)
+        x = nn.Conv(
+            x.shape[-1],
+            (3, 3),
+            padding=padding,
+            name="conv",
+            conv_general_dilated=convolve,
+            **options,
+        )(x)
         x = nn.relu(x).astype(jnp.float32)
         return self.logits(x), self.deltas(x)
 

@@ -25,6 +25,7 @@ from ovwsod_jax.data.canvases import pad
 from ovwsod_jax.data.images import read_image, resize
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.data.records import Record
+from ovwsod_jax.ops.compiling import jit
 
 # The side of a patch, in the pixels of a heatmap.
 CELL = 4
@@ -166,7 +167,7 @@ def _resized(heat: np.ndarray, size: Sequence[int], how: Image.Resampling) -> np
     return np.asarray(Image.fromarray(heat).resize((size[1], size[0]), how))
 
 
-@jax.jit
+@jit
 def _seed_heat(
     probe: Probe,
     patches: Array,
@@ -183,7 +184,7 @@ def _seed_heat(
     return _stretched(_stretched(scores, valid) * jnp.exp(-border * outside)[:, None], valid)
 
 
-@jax.jit
+@jit
 def _final_heat(
     probe: Probe, patches: Array, valid: Array, edge: Array, tags: Array, sharpness: float
 ) -> Float[Array, "T C"]:

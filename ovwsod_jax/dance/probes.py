@@ -14,6 +14,7 @@ from ovwsod_jax.data.cache import Store
 from ovwsod_jax.data.figures import take_turns
 from ovwsod_jax.data.parallel import prefetch
 from ovwsod_jax.data.records import Record
+from ovwsod_jax.ops.compiling import jit
 
 _SAMPLE_PATCHES, _PATCH_BATCH = 1 << 17, 1024
 _FEWEST_IMAGES, _IMAGES_PER_CLASS = 2000, 50
@@ -101,7 +102,7 @@ class Trainer:
             bias = probe.biases[0] - self._mean @ kernel
             return Probe([kernel, *probe.kernels[1:]], [bias, *probe.biases[1:]])
 
-        @jax.jit
+        @jit
         def update(probe: Probe, state: optax.OptState, kept: Array, x: Any, *rest: Any) -> tuple:
             x = self._mean + (x - self._mean) * kept / (1 - dropout) if dropout else x
             grads = jax.grad(lambda probe: loss(raw(probe)(x), *rest))(probe)

@@ -15,6 +15,7 @@ from ovwsod_jax.data.records import Record
 from ovwsod_jax.files import file_digest
 from ovwsod_jax.nets import backbones
 from ovwsod_jax.nets.weights import Params, locate
+from ovwsod_jax.ops.compiling import jit
 
 
 class FeatureStore(Store[Record]):
@@ -53,7 +54,7 @@ class FeatureStore(Store[Record]):
         devices = jax.local_devices()
         copies = [jax.device_put(params, device) for device in devices]
 
-        @jax.jit
+        @jit
         def encode(params: Params, image: Array, size: Array) -> PyTree:
             features, grid = module.apply({"params": params}, image, size, size)
             return features.astype(np.float16), grid

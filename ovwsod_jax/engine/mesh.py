@@ -17,6 +17,7 @@ from ml_collections import ConfigDict
 from ovwsod_jax import hosts
 from ovwsod_jax.errors import UserError
 from ovwsod_jax.files import as_path
+from ovwsod_jax.ops.compiling import jit
 
 AXIS = "images"
 SHARDED = PartitionSpec(AXIS)
@@ -89,7 +90,7 @@ def shard(batch: PyTree, mesh: Mesh) -> PyTree:
 def per_image(function: Callable[[PyTree, PyTree], PyTree], mesh: Mesh) -> jax.stages.Wrapped:
     """Compiles (shared, one image) -> result for a batch that is spread over the mesh."""
     mapped, specs = jax.vmap(function, in_axes=(None, 0)), (REPLICATED, SHARDED)
-    return jax.jit(jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=SHARDED))
+    return jit(jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=SHARDED))
 
 
 def layout(tree: PyTree, mesh: Mesh | AbstractMesh, fsdp: bool = False) -> PyTree:

@@ -14,6 +14,7 @@ from ovwsod_jax.engine.mesh import AXIS, REPLICATED, SHARDED, layout
 from ovwsod_jax.engine.method import Term
 from ovwsod_jax.engine.optimizer import merge, norm
 from ovwsod_jax.nets.weights import Params
+from ovwsod_jax.ops.compiling import jit
 
 # The `checkpoint_name` of choices that rounding could tip: a second pass reuses them.
 DECIDED = "decided"
@@ -111,4 +112,4 @@ def make_step(
         state = lax.with_sharding_constraint(state, shardings)
         return state, metrics | {"loss": value, "grad_norm": grad_norm}
 
-    return jax.jit(update, donate_argnums=0)
+    return jit(update, donate_argnums=0)

@@ -18,7 +18,7 @@ from ovwsod_jax.exporting.nodes import node
 from ovwsod_jax.exporting.rules import RULES
 
 _CALLS = ("jit", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
-_UNCHANGED = ("name", "stop_gradient", "copy", "device_put")
+_UNCHANGED = ("optimization_barrier", "name", "stop_gradient", "copy", "device_put")
 # A constant that is far larger than what it is made from is left for the runtime to make.
 _SMALL = 1 << 14
 

@@ -29,6 +29,7 @@ def in_place(padded: bool) -> Iterator[None]:
         nms.nms: lambda *inputs: _nms(*(x[:, None] for x in inputs[:3]), *inputs[3:]),
         nms.nms_by_class: _nms,
         nms.best: _best,
+        convolutions.convolve: lax.conv_general_dilated,
         convolutions.max_pool: _max_pool,
         convolutions.pointwise: _pointwise,
         transformer.gelu: lambda x: node("Gelu", x),

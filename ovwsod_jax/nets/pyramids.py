@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from ovwsod_jax.nets import layouts
 from ovwsod_jax.nets.layouts import Layout
-from ovwsod_jax.ops.convolutions import max_pool
+from ovwsod_jax.ops.convolutions import convolve, max_pool
 from ovwsod_jax.ops.padding import zero_outside
 
 Maps = list[Float[Array, "_ _ _"]]
@@ -28,7 +28,9 @@ def conv3x3(
     name: str, x: Float[Array, "H W C"], size: Int[Array, " 2"], features: int, **options: Any
 ) -> Float[Array, "h w features"]:
     """A convolution of the calling module, on a map whose true `size` is known."""
-    return nn.Conv(features, (3, 3), padding=1, name=name, **options)(zero_outside(x, size))
+    return nn.Conv(
+        features, (3, 3), padding=1, name=name, conv_general_dilated=convolve, **options
+    )(zero_outside(x, size))
 
 
 class Upsample(nn.Module):

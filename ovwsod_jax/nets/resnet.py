@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8
 
 from ovwsod_jax.nets.pixels import normalise
 from ovwsod_jax.nets.weights import CONSTANTS
-from ovwsod_jax.ops.convolutions import max_pool, pointwise, region_conv
+from ovwsod_jax.ops.convolutions import convolve, max_pool, pointwise, region_conv
 from ovwsod_jax.ops.padding import zero_outside
 from ovwsod_jax.ops.roi_align import roi_align
 
@@ -48,7 +48,9 @@ class FrozenConv(nn.Module):
         else:
             strides, padding = (self.stride,) * 2, ((self.side // 2 * self.dilation,) * 2,) * 2
             gaps, axes = (self.dilation,) * 2, ("NHWC", "HWIO", "NHWC")
-            y = lax.conv_general_dilated(x[None], kernel, strides, padding, None, gaps, axes)[0]
+            y = convolve(
+                x[None], kernel, strides, padding, rhs_dilation=gaps, dimension_numbers=axes
+            )[0]
         return pool(y) + bias.value.astype(self.dtype)
 
 

@@ -16,6 +16,7 @@ from ovwsod_jax.errors import UserError
 from ovwsod_jax.nets import layouts, transformer
 from ovwsod_jax.nets.layouts import Rule
 from ovwsod_jax.nets.weights import Params, Tensors
+from ovwsod_jax.ops.compiling import jit
 
 _CAUSAL = {"clip_text_model": True, "owlvit_text_model": True, "siglip_text_model": False}
 _LAYERS = {
@@ -72,7 +73,7 @@ class TextEncoder:
         self._causal, self._length = _CAUSAL[settings.model_type], settings.max_position_embeddings
         self._params = jax.device_put(_load(tensors, settings.num_hidden_layers, self._causal))
         tower = Tower(settings, self._causal, self._params["projection"]["kernel"].shape[1])
-        self._encode = jax.jit(jax.vmap(lambda p, x: tower.apply({"params": p}, x), (None, 0)))
+        self._encode = jit(jax.vmap(lambda p, x: tower.apply({"params": p}, x), (None, 0)))
 
     def __call__(self, texts: Sequence[str]) -> Float[np.ndarray, "N D"]:
         tokens = self.tokenize(texts)

@@ -13,7 +13,7 @@ from ovwsod_jax.nets import layouts
 from ovwsod_jax.nets.layouts import Layout
 from ovwsod_jax.nets.pixels import normalise
 from ovwsod_jax.nets.weights import Tensors, kernel_from_torch
-from ovwsod_jax.ops.convolutions import max_pool
+from ovwsod_jax.ops.convolutions import convolve, max_pool
 from ovwsod_jax.ops.padding import zero_outside
 
 # Convolutions, channels, dilation, and the stride of the pool that follows (0 for none).
@@ -39,16 +39,17 @@ class Vgg16(nn.Module):
         x = normalise(image, size, self.pixels)
         for stage, (convolutions, channels, dilation, pool) in enumerate(_STAGES, 1):
             for i in range(1, convolutions + 1):
-                convolve = nn.Conv(
+                layer = nn.Conv(
                     channels,
                     (3, 3),
                     padding=dilation,
                     kernel_dilation=dilation,
                     kernel_init=nn.initializers.he_normal(),
                     dtype=self.dtype,
+                    conv_general_dilated=convolve,
                     name=f"vgg{stage}_conv{i}",
                 )
-                x = nn.relu(convolve(zero_outside(x, extent)))
+                x = nn.relu(layer(zero_outside(x, extent)))
             x, extent = pooled(x, extent, pool)
         return x, extent
 

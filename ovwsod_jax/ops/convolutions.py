@@ -2,38 +2,56 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from ovwsod_jax.ops.compiling import written
 from ovwsod_jax.ops.swapping import swappable
 
 # Winograd's F(4, 3): four outputs from six products, at these points and at infinity.
+# It is for float32 alone, since it would magnify coarser rounding.
 _POINTS, _TILE = np.array([0, 1, -1, 2, -0.5]), 4
+# With fewer, its transforms cost what it saves.
+_FEWEST_CHANNELS = 256
 
 
 @swappable
 def pointwise(x: Float[Array, "*N C"], kernel: Float[Array, "C D"]) -> Float[Array, "*N D"]:
-    """`x @ kernel`.
+    """`x @ kernel`. The kernel's gradient transposes the result's, which matters if it is wide."""
+    return written(x @ kernel) if kernel.shape[1] > kernel.shape[0] else x @ kernel
 
-    For the kernel's gradient a CPU transposes a product's result, or a convolution's input. The
-    form is chosen so that this is the narrower of the two.
-    """
 
-    def convolve(x: Array, kernel: Array) -> Array:
-        rows, axes = x.reshape(-1, len(kernel)), ("NC", "IO", "NC")
-        y = lax.conv_general_dilated(rows, kernel, (), (), dimension_numbers=axes)
-        return y.reshape(*x.shape[:-1], -1)
+@swappable
+def convolve(
+    x: Float[Array, "N H W C"],
+    kernel: Float[Array, "K K C D"],
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    *,
+    rhs_dilation: Sequence[int],
+    **options: Any,
+) -> Float[Array, "N h w D"]:
+    """`lax.conv_general_dilated`, channels last. A CPU needs a quarter of a 3x3 one's products."""
 
-    widens = kernel.shape[1] > kernel.shape[0]
-    return (
-        lax.platform_dependent(x, kernel, cpu=convolve, default=jnp.matmul)
-        if widens
-        else x @ kernel
-    )
+    def plain(x: Array, kernel: Array) -> Array:
+        return lax.conv_general_dilated(
+            x, kernel, strides, padding, rhs_dilation=rhs_dilation, **options
+        )
+
+    gap = rhs_dilation[0]
+    keeps_size = {*strides} == {1} and {*rhs_dilation, *np.ravel(padding)} == {gap}
+    wide = kernel.shape[:2] == (3, 3) and min(kernel.shape[2:]) >= _FEWEST_CHANNELS
+    if not (keeps_size and wide and x.dtype == jnp.float32):
+        return plain(x, kernel)
+    tiled = jax.vmap(functools.partial(_in_tiles, gap=gap), (0, None))
+    return lax.platform_dependent(x, kernel, cpu=tiled, default=plain)
 
 
 def region_conv(
@@ -45,7 +63,7 @@ def region_conv(
         padding, axes = ((1, 1), (1, 1)), ("HWNC", "HWIO", "HWNC")
         return lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, axes)
 
-    if stride > 1 or x.dtype != jnp.float32:  # The transforms would magnify coarser rounding.
+    if stride > 1 or x.dtype != jnp.float32:
         return plain(x, kernel)
     return lax.platform_dependent(x, kernel, cpu=_winograd, default=plain)
 
@@ -70,24 +88,45 @@ def max_pool(
     return lax.platform_dependent(x, cpu=sliced, default=windowed)
 
 
-def _winograd(x: Array, kernel: Array) -> Array:
-    inputs, taps, outputs = _transforms(len(x))
-    products = jnp.tensordot(inputs, x, 2) @ jnp.tensordot(taps, kernel, 2)
-    return jnp.tensordot(outputs, products, 1)
+def _in_tiles(x: Float[Array, "H W C"], kernel: Array, gap: int) -> Float[Array, "H W D"]:
+    """A kernel whose taps are `gap` apart sees that many interleaved maps on each axis."""
+    (height, width, channels), span = x.shape, _TILE * gap
+    x = jnp.pad(x, ((gap, gap + -height % span), (gap, gap + -width % span), (0, 0)))
+    taps = gap * jnp.arange(_TILE + 2)[:, None]
+    rows, columns = (
+        taps + (jnp.arange(0, side, span)[:, None] + jnp.arange(gap)).ravel()
+        for side in (height, width)
+    )
+    cells = (rows[:, None, :, None] * x.shape[1] + columns[:, None]).reshape(
+        len(taps), len(taps), -1
+    )
+    y = _winograd(x.reshape(-1, channels).at[cells].get(mode="clip"), kernel, pad=0)
+    y = y.reshape(_TILE, _TILE, -1, gap, -(-width // span), gap, y.shape[-1])
+    y = y.transpose(2, 0, 3, 4, 1, 5, 6).reshape(x.shape[0] - 2 * gap, -1, y.shape[-1])
+    return y[:height, :width]
+
+
+def _winograd(x: Float[Array, "P P R C"], kernel: Array, pad: int = 1) -> Float[Array, "Q Q R D"]:
+    inputs, taps, outputs = _transforms(len(x), pad)
+    products = jnp.tensordot(inputs, lax.optimization_barrier(x), 2) @ jnp.tensordot(
+        taps, kernel, 2
+    )
+    return lax.optimization_barrier(jnp.tensordot(outputs, products, 1))
 
 
 @functools.cache
-def _transforms(side: int) -> tuple[np.ndarray, ...]:
-    """Of the whole map, [T, P, P]; of the kernel, [T, 3, 3]; and back, [P, P, T]."""
+def _transforms(side: int, pad: int) -> tuple[np.ndarray, ...]:
+    """Of the whole map, [T, P, P]; of the kernel, [T, 3, 3]; and back, [Q, Q, T]."""
 
     def powers(count: int) -> np.ndarray:
         return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
 
-    starts, reach = range(0, side, _TILE), _TILE + 2
+    kept, reach = side + 2 * pad - 2, _TILE + 2
+    starts = range(0, kept, _TILE)
     undo = np.linalg.inv(powers(reach)).T
-    inputs = np.vstack([undo @ np.eye(reach, side, start - 1) for start in starts])
+    inputs = np.vstack([undo @ np.eye(reach, side, start - pad) for start in starts])
     taps = np.vstack([powers(3) for _ in starts])
-    outputs = np.vstack([powers(_TILE) @ np.eye(_TILE, side, start) for start in starts])
+    outputs = np.vstack([powers(_TILE) @ np.eye(_TILE, kept, start) for start in starts])
 
     def both_axes(matrix: np.ndarray) -> np.ndarray:
         return np.kron(matrix, matrix).reshape(-1, *matrix.shape[1:] * 2).astype(np.float32)

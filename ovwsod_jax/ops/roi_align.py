@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ovwsod_jax.ops.bands import banded_products
 from ovwsod_jax.ops.boxes import area
 from ovwsod_jax.ops.padding import zero_outside
 from ovwsod_jax.ops.swapping import swappable
@@ -34,7 +35,7 @@ def roi_align(
 
     A bin takes ceil(its side in cells) samples per axis, with no upper limit. `size` is the true
     (height, width) of a padded map. Only every `step`-th bin of each axis is computed. Boxes get
-    no gradient. `chunk` is how many are pooled at a time, which by default suits the platform.
+    no gradient. With `chunk`, any platform takes dense products of that many at a time.
     """
     height, width, channels = features.shape
     size = jnp.array([height, width]) if size is None else size
@@ -51,9 +52,8 @@ def roi_align(
         # A power of two usually divides the count, which spares padding it.
         return functools.partial(_products, chunk=1 << most.bit_length() - 1)
 
-    return lax.platform_dependent(
-        *inputs, cpu=within(_CPU_CHUNK), default=within(_ACCELERATOR_CHUNK)
-    )
+    on_cpu = banded_products if bins > 1 and len(boxes) else within(_CPU_CHUNK)
+    return lax.platform_dependent(*inputs, cpu=on_cpu, default=within(_ACCELERATOR_CHUNK))
 
 
 def pyramid_roi_align(

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ovwsod_jax.ops.compiling import written
 from ovwsod_jax.ops.swapping import swappable
 
 # Cells are either values, or (value, position) pairs when the gradient needs to know the winner.
@@ -41,7 +42,7 @@ def roi_pool(
     cells = (jnp.sign(scaled) * jnp.floor(jnp.abs(scaled) + 0.5)).astype(jnp.int32)
     rows = _bin_edges(cells[:, 1], cells[:, 3], bins, size[0], height)
     columns = _bin_edges(cells[:, 0], cells[:, 2], bins, size[1], width)
-    return _pool(features, rows, columns)
+    return written(_pool(features, rows, columns))
 
 
 def _bin_edges(first: Array, last: Array, bins: int, size: Array, room: int) -> Array:

@@ -28,8 +28,9 @@ def test_a_ramp_gives_the_centre_of_each_bin():
     np.testing.assert_allclose(pooled[0, ..., 0], [[2, 5], [2, 5]], rtol=1e-6)
 
 
+@pytest.mark.parametrize("chunk", [0, 4], ids=["banded", "dense"])
 @pytest.mark.parametrize(("height", "width", "padding"), [(9, 31, 0), (9, 31, 4), (1, 2, 3)])
-def test_equals_the_definition_with_its_gradient(height, width, padding):
+def test_equals_the_definition_with_its_gradient(height, width, padding, chunk):
     rng = np.random.default_rng(0)
     features = rng.normal(size=(height, width, 3)).astype(np.float32)
     special = [[4, 4, 4, 9], [3, 3, 3.5, 3.5], [9, 9, 2, 2], [-4, -4, 8, 8], [-900, -70, 800, 90]]
@@ -40,7 +41,7 @@ def test_equals_the_definition_with_its_gradient(height, width, padding):
     columns = np.array([sample_by_sample(b[0], b[2], 3, width) for b in cells])
 
     def pool(x, boxes):
-        return roi_align(x, boxes, stride=4, bins=3, size=np.array([height, width]))
+        return roi_align(x, boxes, stride=4, bins=3, size=np.array([height, width]), chunk=chunk)
 
     pooled, pull = jax.vjp(pool, pad_with_nan(features, padding, padding), boxes)
     assert_relative(pooled, np.einsum("rpy,yxc,rqx->rpqc", rows, features, columns), 1e-5)
@@ -74,8 +75,16 @@ def test_samples_exactly_on_a_cell_count_once(batch):
     np.testing.assert_allclose(jax.jit(jax.vmap(pool))(boxes), 1, rtol=1e-5)
 
 
-def test_chunks_change_nothing():
+@pytest.mark.parametrize("bins", [1, 7])
+def test_each_image_of_a_batch_is_pooled_as_by_dense_products(bins):
     rng = np.random.default_rng(0)
-    features, boxes = rng.normal(size=(6, 64, 512)).astype("f"), random_boxes(rng, 75, 6, 64)
-    narrow = roi_align(features[..., :2], boxes, stride=1)
-    assert_relative(roi_align(features, boxes, stride=1)[..., :2], narrow, 1e-6)
+    features = rng.standard_normal((2, 6, 64, 512), "f4")
+    boxes = np.stack([random_boxes(rng, 75, 6, width) for width in (64, 9)])
+
+    def results(chunk):
+        pool = jax.vmap(lambda x, boxes: roi_align(x, boxes, stride=1, bins=bins, chunk=chunk))
+        pooled, pull = jax.vjp(lambda x: pool(x, boxes), features)
+        return pooled, *pull(pooled)
+
+    for both in zip(results(0), results(75), strict=True):
+        assert_relative(*both, 1e-6)
