@@ -19,21 +19,6 @@ _ROWS = lax.ScatterDimensionNumbers((1, 2), (), (0,))
 _Add = Callable[[Array, Int[Array, "4 bins"], Float[Array, "4 bins 1"]], Array]
 
 
-@jax.custom_vjp
-def banded_products(
-    features: Float[Array, "H W C"], rows: Float[Array, "R P H"], columns: Float[Array, "R P W"]
-) -> Float[Array, "R P P C"]:
-    """rows . features . columns^T for each box and channel. The weights get no gradient."""
-    return _gather(features, rows, columns)
-
-
-def _forward(features: Array, *weights: Array) -> tuple[Array, tuple[Array, ...]]:
-    return banded_products(features, *weights), weights
-
-
-banded_products.defvjp(_forward, lambda weights, grad: (_scatter(grad, *weights), None, None))
-
-
 # Under a plain vmap, each turn of a loop would copy its whole sum.
 @jax.jit
 @sequential_vmap
@@ -70,6 +55,21 @@ def _scatter(grad: Array, rows: Array, columns: Array) -> Array:
 
     total = jnp.zeros_like(grad, "f4", (height * width, grad.shape[3]))
     return lax.scan(spread, total, bands.groups)[0].reshape(height, width, -1).astype(grad.dtype)
+
+
+@jax.custom_vjp
+def banded_products(
+    features: Float[Array, "H W C"], rows: Float[Array, "R P H"], columns: Float[Array, "R P W"]
+) -> Float[Array, "R P P C"]:
+    """rows . features . columns^T for each box and channel. The weights get no gradient."""
+    return _gather(features, rows, columns)
+
+
+def _forward(features: Array, *weights: Array) -> tuple[Array, tuple[Array, ...]]:
+    return banded_products(features, *weights), weights
+
+
+banded_products.defvjp(_forward, lambda weights, grad: (_scatter(grad, *weights), None, None))
 
 
 class _Bands:

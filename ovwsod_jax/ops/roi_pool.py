@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float, Int
 
 from ovwsod_jax.ops.compiling import written
@@ -60,20 +61,17 @@ def _bin_edges(first: Array, last: Array, bins: int, size: Array, room: int) -> 
     return jnp.clip(first[:, None] + offsets, 0, size)
 
 
-@jax.custom_vjp
-def _pool(features: Array, rows: Array, columns: Array) -> Array:
+# A large image's tables take gigabytes, so a batch makes them in turn.
+@sequential_vmap
+def _maxima(features: Array, rows: Array, columns: Array) -> Array:
     tables = _Tables(features.shape, rows, columns)
     best = tables.reduce(tables.build(features, jnp.maximum), jnp.maximum)
     return jnp.where(_filled(rows, columns), best, 0)
 
 
-def _pool_forward(*inputs: Array) -> tuple[Array, tuple[Array, ...]]:
-    return _pool(*inputs), inputs
-
-
-def _pool_backward(inputs: tuple[Array, ...], grad: Array) -> tuple[Array, None, None]:
+@sequential_vmap
+def _gradient(features: Array, rows: Array, columns: Array, grad: Array) -> Array:
     """The gradient goes back the way that the maximum came, so it is scattered in whole rows."""
-    features, rows, columns = inputs
     tables = _Tables(features.shape, rows, columns)
     position = jnp.arange(features.size).reshape(features.shape)
     values, pull, positions = jax.vjp(
@@ -90,10 +88,14 @@ def _pool_backward(inputs: tuple[Array, ...], grad: Array) -> tuple[Array, None,
 
     grad = jnp.where(_filled(rows, columns), grad, 0).astype(jnp.float32)
     total, _ = lax.fori_loop(0, tables.turns, spread, (jnp.zeros_like(values), grad))
-    return pull(total)[0].astype(features.dtype), None, None
+    return pull(total)[0].astype(features.dtype)
 
 
-_pool.defvjp(_pool_forward, _pool_backward)
+_pool = jax.custom_vjp(lambda features, rows, columns: _maxima(features, rows, columns))
+_pool.defvjp(
+    lambda *inputs: (_pool(*inputs), inputs),
+    lambda inputs, grad: (_gradient(*inputs, grad), None, None),
+)
 
 
 def _first_maximum(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
