@@ -113,7 +113,13 @@ def of_dance(config: ConfigDict, dataset: Dataset, devices: int) -> dict[str, An
     slots = np.array([(-(-real // part) * part).sum(), real.sum(), real.sum()])
     work = per_pixel * sum(pixels(batch.view) for batch in found) + per_slot * slots
     shapes = batches.shapes(one)
-    return {"work": work, "shapes": len(shapes), "speed": speed, "largest": trace(shapes[-1])}
+    return {
+        "work": work,
+        "shapes": len(shapes),
+        "speed": speed,
+        "largest": shapes[-1:],
+        "trace": trace,
+    }
 
 
 def of_codet(config: ConfigDict, dataset: Dataset, devices: int) -> dict[str, Any]:
@@ -138,9 +144,9 @@ def of_codet(config: ConfigDict, dataset: Dataset, devices: int) -> dict[str, An
         backbone = flops(trace(one._replace(**{kind: taller(rows)}))) - whole
         seen = sum(pixels(getattr(batch, kind).view) for batch in found)
         work += backbone * (seen / (rows.view.image.size / 3) - devices * len(found))
-    shapes = batches.shapes(one)
-    count = len(shapes) + len(batches.shapes(one._replace(captioned=None)))
-    return {"work": work, "shapes": count, "speed": speed, "largest": trace(shapes[-1])}
+    stages = batches.shapes(one), batches.shapes(share(batches(0), devices))
+    count, largest = sum(map(len, stages)), [shapes[-1] for shapes in stages]
+    return {"work": work, "shapes": count, "speed": speed, "largest": largest, "trace": trace}
 
 
 def main() -> None:
@@ -155,11 +161,12 @@ def main() -> None:
     for name, measure, dataset, devices in (
         ("dance_voc07", of_dance, voc, 4),
         ("dance_coco17", of_dance, coco, 4),
-        ("codet_ovcoco", of_codet, coco, 4),
-        ("codet_ovlvis_r50", of_codet, coco, 4),
+        ("codet_ovcoco", of_codet, coco, 8),
+        ("codet_ovlvis_r50", of_codet, coco, 8),
     ):
         row = measure(settings.load(name, {"model.weights": ""}).unlock(), dataset, devices)
-        memory = row["largest"].lower().compile().memory_analysis().temp_size_in_bytes
+        programs = (row["trace"](batch).lower().compile() for batch in row["largest"])
+        memory = max(each.memory_analysis().temp_size_in_bytes for each in programs)
         waste, beyond = 1 - row["work"][1:] / row["work"][0]
         print(
             f"{name}: padding {waste:.1%} of the FLOPs, {beyond:.1%} beyond the authors'; "

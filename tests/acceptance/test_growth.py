@@ -8,7 +8,6 @@ import time
 import numpy as np
 import pytest
 
-from ovwsod_jax import Detector
 from ovwsod_jax.data.records import Found, Objects
 from ovwsod_jax.data.sources import read_dataset
 from ovwsod_jax.evaluation import coco, voc
@@ -16,6 +15,9 @@ from tests.support import MAIN, flags, random_boxes, under, write_image, write_p
 
 pytestmark = pytest.mark.acceptance
 DETECT = "import sys, ovwsod_jax; ovwsod_jax.Detector.load(sys.argv[1])(sys.argv[2:])"
+TWICE = """import sys, timeit, ovwsod_jax
+detector = ovwsod_jax.Detector.load(sys.argv[1])
+print(*timeit.repeat(lambda: detector(sys.argv[2]), repeat=2, number=1))"""
 
 
 def measure(*arguments, program=(MAIN,)):
@@ -70,8 +72,10 @@ def test_a_full_model_is_imported_and_detects(model, reference, tmp_path):
         f"--config.data.cache={tmp_path}",
     )
     importing, _ = measure("import", *config, f"--checkpoint={file}", f"--workdir={run}")
-    photo, detector = write_image(tmp_path / "a.jpg", (480, 640)), Detector.load(run)
-    first, second = (timed(detector, photo) for _ in range(2))
+    # This process has four devices, and each would run the image.
+    photo = write_image(tmp_path / "a.jpg", (480, 640))
+    printed = subprocess.check_output([sys.executable, "-c", TWICE, run, photo])
+    first, second = map(float, printed.split())
     print(f"{model}, {file.stat().st_size / 1e6:.0f} MB: import {importing:.1f} s,", end=" ")
     print(f"the first image {first:.1f} s, the second {second:.1f} s")
     assert importing < 60 and second < first
