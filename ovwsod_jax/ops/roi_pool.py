@@ -121,8 +121,9 @@ class _Tables:
 
     def build(self, cells: Cells, merge: Merge) -> Cells:
         strips = _widen(cells, self._tall, 0, merge)
-        tables = [table for strip in strips for table in _widen(strip, self._wide, 1, merge)]
-        return jax.tree.map(lambda *each: jnp.stack(each).reshape(-1, self._shape[2]), *tables)
+        # In turn, or all tables would be held twice while they are stacked.
+        tables = lax.map(lambda strip: _widen(strip, self._wide, 1, merge), strips)
+        return jax.tree.map(lambda x: x.reshape(-1, self._shape[2]), tables)
 
     def corners(self, turn: Array | int) -> list[Int[Array, "R bins bins"]]:
         (height, width, _), (down, across) = self._shape, divmod(turn, self._across)
@@ -152,8 +153,8 @@ def _windows(side: int, bins: int) -> list[int]:
     return sides
 
 
-def _widen(cells: Cells, windows: list[int], axis: int, merge: Merge) -> list[Cells]:
-    """One table per window: entry i merges cells i to i + window - 1 along `axis`."""
+def _widen(cells: Cells, windows: list[int], axis: int, merge: Merge) -> Cells:
+    """A stack of one table per window: entry i merges cells i to i + window - 1 along `axis`."""
 
     def shift(table: Cells, by: int) -> Cells:
         padding = [(-by, by, 0) if i == axis else (0, 0, 0) for i in range(3)]
@@ -163,7 +164,7 @@ def _widen(cells: Cells, windows: list[int], axis: int, merge: Merge) -> list[Ce
     for window in windows[:-1]:
         last = tables[-1]
         tables.append(merge(merge(last, shift(last, window)), shift(last, window + 1)))
-    return tables
+    return jax.tree.map(lambda *each: jnp.stack(each), *tables)
 
 
 def _cover(edges: Array, windows: list[int], piece: Array | int) -> tuple[Array, list[Array]]:
