@@ -32,6 +32,7 @@ def in_place(padded: bool) -> Iterator[None]:
         convolutions.convolve: lax.conv_general_dilated,
         convolutions.max_pool: _max_pool,
         convolutions.pointwise: _pointwise,
+        transformer.attend: transformer.attend_at_once,
         transformer.gelu: lambda x: node("Gelu", x),
     }
     if not padded:

@@ -48,7 +48,8 @@ class _Block(nn.Module):
         q, k, v = (dense(name, tokens).reshape(heads) for name in ("query", "key", "value"))
         q, k = _turn(q, angles), _turn(k, angles)
         if side:
-            tokens = jax.nn.dot_product_attention(q, k, v).reshape(tokens.shape)
+            each = jax.vmap(transformer.attend, (0, 0, 0, None))
+            tokens = each(q, k, v, jnp.ones((1, side * side), bool)).reshape(tokens.shape)
             y = transformer.whole(tokens, side, y.shape[1])[:height, :width]
         else:
             y = _attend(q[0], k[0], v[0], inside(x.shape, grid).ravel()).reshape(x.shape)
@@ -73,7 +74,7 @@ def _turn(x: Float[Array, "N T heads d"], angles: Float[Array, "T 1 d/2"]) -> Ar
 def _attend(q: Array, k: Array, v: Array, visible: Bool[Array, " T"]) -> Float[Array, "T heads d"]:
     @jax.checkpoint
     def some(q: Array) -> Array:
-        return jax.nn.dot_product_attention(q, k, v, mask=visible[None, None])
+        return transformer.attend(q, k, v, visible[None])
 
     chunk = max(n for n in range(1, _QUERIES + 1) if len(q) % n == 0)
     return lax.map(some, q.reshape(-1, chunk, *q.shape[1:])).reshape(q.shape)

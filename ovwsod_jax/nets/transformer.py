@@ -1,5 +1,6 @@
 """A stack of pre-norm blocks for DINOv2 and the text towers, and what other transformers share."""
 
+import functools
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -16,6 +17,10 @@ def gelu(x: Array) -> Array:
     return x / 2 * (1 + jax.lax.erf(x * 2**-0.5))
 
 
+def attend_at_once(q: Array, k: Array, v: Array, visible: Bool[Array, "#T T"]) -> Array:
+    return jax.nn.dot_product_attention(q, k, v, mask=visible[None])
+
+
 @swappable
 def attend(q: Array, k: Array, v: Array, visible: Bool[Array, "#T T"]) -> Float[Array, "T heads d"]:
     """A CPU takes one head at a time, whose scores then stay in its cache."""
@@ -28,9 +33,7 @@ def attend(q: Array, k: Array, v: Array, visible: Bool[Array, "#T T"]) -> Float[
     def in_turn(*inputs: Array) -> Array:
         return jax.lax.map(head, tuple(x.swapaxes(0, 1) for x in inputs)).swapaxes(0, 1)
 
-    def at_once(q: Array, k: Array, v: Array) -> Array:
-        return jax.nn.dot_product_attention(q, k, v, mask=visible[None])
-
+    at_once = functools.partial(attend_at_once, visible=visible)
     return jax.lax.platform_dependent(q, k, v, cpu=in_turn, default=at_once)
 
 
