@@ -58,8 +58,9 @@ def flops_of(function: jax.stages.Wrapped, *arguments: Any) -> float:
 
 
 def random_boxes(rng: np.random.Generator, count: int, size: tuple[int, int]) -> np.ndarray:
-    """Sized like selective search's: sides from 4% of the image to all of it, evenly in log."""
-    share = np.exp(rng.uniform(np.log(0.04), 0, (count, 1)) + rng.normal(0, 0.35, (count, 2)))
+    """Sized like selective search's on VOC: a median side of 11%, and a mean area of 5%."""
+    side = 0.03 * np.exp(rng.rayleigh(1.13, (count, 1)))
+    share = side * np.exp(rng.normal(0, 0.5, (count, 1)) * (1, -1))
     sides = np.maximum(np.minimum(share, 1) * size[::-1], 2)
     corner = rng.uniform(0, 1, (count, 2)) * (size[::-1] - sides)
     return np.floor(np.concatenate([corner, corner + sides], axis=1)).astype(np.float32)

@@ -11,6 +11,7 @@ import os
 import statistics
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -89,9 +90,10 @@ def measure(case: Case, repeats: int, at_its_best: bool) -> dict[str, Any]:
 
 
 def peak_flops(side: int) -> float:
-    """Each second, in one large product of the type that our models use here."""
+    """Each second, in the best of some large products of the type that our models use here."""
     x, product = jnp.ones((side, side), compute_dtype("auto")), jit(jnp.matmul)
-    return 2 * side**3 / medians({"s": lambda: product(x, x).block_until_ready()}, 15)["s"]
+    times = timeit.repeat(lambda: product(x, x).block_until_ready(), repeat=15, number=1)
+    return 2 * side**3 / min(times)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import CustomVJPPrimal
 from jaxtyping import Array, Bool, Float
 
 # Rows are taken in this many parts, so on average half a part is padding.
@@ -27,17 +28,19 @@ def packed_product(
     return _on_packed(product, valid, x)[jnp.argsort(_order(valid))]
 
 
-def _forward(*inputs: Array) -> tuple[Array, tuple[Array, ...]]:
-    return packed_product(*inputs), inputs
+def _forward(x: CustomVJPPrimal, kernel: CustomVJPPrimal, valid: CustomVJPPrimal) -> tuple:
+    """The kernel is kept only if `x` needs a gradient, which on a frozen backbone it does not."""
+    kept = x.value, kernel.value if x.perturbed else None, valid.value
+    return packed_product(x.value, kernel.value, valid.value), kept
 
 
-def _backward(inputs: tuple[Array, ...], grad: Array) -> tuple[Array, Array, None]:
-    x, kernel, valid = inputs
+def _backward(kept: tuple, grad: Array) -> tuple[Array | None, Array, None]:
+    x, kernel, valid = kept
     of_kernel = _on_packed(lambda rows, grads: rows.T @ grads, valid, x, grad)
-    return packed_product(grad, kernel.T, valid), of_kernel, None
+    return None if kernel is None else packed_product(grad, kernel.T, valid), of_kernel, None
 
 
-packed_product.defvjp(_forward, _backward)
+packed_product.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _on_packed(function: Callable[..., Array], valid: Array, *arrays: Array) -> Array:
