@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
@@ -69,7 +69,7 @@ def estimates(config: ConfigDict, devices: int, platforms: Sequence[str]) -> Ite
     jax.config.update("jax_platforms", "cpu")
     if config.precision == "auto" and "cpu" not in platforms:
         config.precision = "bfloat16"
-    mesh = AbstractMesh((devices,), (meshes.AXIS,))
+    mesh = AbstractMesh((devices,), (meshes.AXIS,), (AxisType.Auto,))
     meshes.check_batch_size(config.train.batch_size, mesh)
     methods.create(config, ())  # Checks the config before the data, which can take minutes to read.
     method = methods.create(config, _classes(config))

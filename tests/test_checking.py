@@ -88,6 +88,14 @@ def test_pooling_moves_whole_rows_on_a_tpu(pool):
     assert all(math.prod(map(int, shape.split("x"))) <= 50 * 7 * 7 for shape in moves)
 
 
+def test_fsdp_lowers_and_shares_out_the_state(tiny):
+    def state(fsdp):
+        config = settings.load("dance_quickstart", tiny | {"train.fsdp": fsdp})
+        return next(checking.estimates(config, 2, ["tpu"])).state
+
+    assert state("true") < state("false")
+
+
 def test_mistakes(capsys):
     assert cli.main(["check", "--config=codet_ovlvis_r50", "--devices=7"]) == 1
     assert re.search("can: 1, 2, 4, 8, 16, 32. .*--scale=7.* 35", capsys.readouterr().err)
