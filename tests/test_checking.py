@@ -9,7 +9,7 @@ import pytest
 from flax.traverse_util import flatten_dict
 from jax import lax
 
-from ovwsod_jax import cli, settings
+from ovwsod_jax import checking, cli, settings
 from ovwsod_jax.engine import costs
 from ovwsod_jax.engine import method as methods
 from ovwsod_jax.engine.start import shapes_of
